@@ -73,7 +73,7 @@ def first_call():
 
 def first_run(name="sphere2500"):
     with tempfile.TemporaryDirectory() as folder:
-        call = command(name, folder, HATVEE_CACHE=f"{folder}/kernels", NUMBA_CACHE_DIR=f"{folder}/numba")
+        call = command(name, folder, HATVEE_CACHE=f"{folder}/kernels")
         seconds, result = call.once()
         agree(f"{name}, the first run", call.answer(result), graphs.optimum(name, "log"), graphs.SAME_COST)
     yield Row(f"`hatvee solve` on {name}", seconds, "limit", 20)

@@ -184,7 +184,7 @@ def test_a_solve_does_not_import_scipys_algorithms(project):
         "import sys; from examples.make_graph import simulate; simulate(300).graph().solve(); "
         "assert 'scipy.sparse' not in sys.modules and 'scipy.linalg' not in sys.modules"
     )
-    simulate(300).graph().solve()  # fills Numba's cache; compiling is what imports SciPy
+    simulate(300).graph().solve()  # fills the cache; compiling is what imports SciPy
     subprocess.run([sys.executable, "-c", code], cwd=project, check=True)
 
 

@@ -7,8 +7,7 @@ import pytest
 from scipy.optimize import least_squares
 
 import hatvee as hv
-from hatvee import SE2, SE3, SO3
-from hatvee.tracing.native import machine
+from hatvee import SE2, SE3, SO3, machine
 
 
 def between(a, b, z):
@@ -131,7 +130,7 @@ def test_new_numbers_and_lengths_compile_nothing(monkeypatch, rng):
         return problem.solve().converged
 
     assert fit(100, 2.0)
-    monkeypatch.setattr(machine, "load", lambda source: pytest.fail("a kernel was compiled"))
+    monkeypatch.setattr(machine, "load", lambda *_: pytest.fail("a kernel was compiled"))
     assert fit(57, 3.0) and fit(1, 0.7)
 
 

@@ -35,9 +35,9 @@ def test_a_small_problem_needs_only_numpy():
     run("solve(40); assert not {'numba', 'scipy', 'llvmlite'} & set(sys.modules)")
 
 
-def test_a_warm_start_compiles_nothing():
+def test_a_warm_start_needs_no_numba():
     run("solve(100)")
-    run("solve(100); assert 'numba.np.linalg' not in sys.modules")
+    run("solve(100); assert not {'numba', 'scipy'} & set(sys.modules)")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
@@ -79,10 +79,11 @@ assert os.wait()[1] == 0
 
 
 def test_with_no_cache_and_no_wide_vectors():
-    """The one locator left to Numba serves only IPython, which is like having no folder to write to."""
     code = """
+from hatvee import machine
+machine.host = lambda: ("generic", "")
 solve(300, 7)
-from hatvee.sparse import graph, simd
-assert simd.LANES == 4 and graph._group_by.stats.cache_path is None
+from hatvee.sparse.native import simd
+assert simd.LANES == 4 and "numba" in sys.modules
 """
-    run(code, NUMBA_CACHE_LOCATOR_CLASSES="IPythonCacheLocator", NUMBA_CPU_NAME="generic")
+    run(code, HATVEE_CACHE=os.devnull)

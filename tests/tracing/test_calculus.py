@@ -7,15 +7,14 @@ import pytest
 from numpy.testing import assert_allclose
 
 import hatvee as hv
-from hatvee import SE2, SE3, SO3
-from hatvee.tracing import native
+from hatvee import SE2, SE3, SO3, machine
 
 
 @pytest.fixture
 def kernels(monkeypatch):
     """A list that grows with each kernel that is made."""
-    made, load = [], native.machine.load
-    monkeypatch.setattr(native.machine, "load", lambda source: made.append(source) or load(source))
+    made, load = [], machine.load
+    monkeypatch.setattr(machine, "load", lambda key, *rest: made.append(key) or load(key, *rest))
     return made
 
 

@@ -165,7 +165,7 @@ def test_the_cache_is_used_and_mended(tmp_path):
 def test_a_processor_without_avx(tmp_path):
     code = """
 import numpy as np, hatvee as hv
-from hatvee.tracing.native import machine
+from hatvee import machine
 machine.host = lambda: ("x86-64-v2", "")
 tau = np.random.default_rng(0).uniform(-1, 1, (13, 6))
 print(abs(hv.SE3.exp(tau).log() - tau).max())

@@ -4,8 +4,7 @@ import pytest
 from scipy.stats import chi2
 
 import hatvee as hv
-from hatvee import SE2, SE3, SE23, SO3, Gaussian, InputError
-from hatvee.tracing.native import machine
+from hatvee import SE2, SE3, SE23, SO3, Gaussian, InputError, machine
 
 move = hv.jit(lambda X, u: X + u)
 position = hv.jit(lambda X: X.translation)

@@ -35,7 +35,7 @@ True
 
 A free gauge is found reliably only with `freeze=True`: without it, a pivot that is mere rounding may pass.
 Structures with as many blocks and equal groups share one ordering and analysis for as long as one of them is
-alive, whatever their sizes. Up to `DENSE_LIMIT` scalars all this is dense NumPy and Numba is not imported.
+alive, whatever their sizes. Up to `DENSE_LIMIT` scalars all this is dense NumPy, and nothing is compiled.
 """
 
 from hatvee.sparse.interface import Cholesky, Matrix

@@ -15,7 +15,7 @@ import numpy as np
 from hatvee import memory
 from hatvee.lazy import lazy
 from hatvee.sparse.graph import Index, adjacency, count_pairs, edges, group_by, indices
-from hatvee.sparse.native import Pointer, kernel, pointers
+from hatvee.sparse.native import Pointer, kernel
 from hatvee.sparse.ordering import minimum_degree
 
 WIDEST = 16
@@ -52,8 +52,8 @@ class Analysis:
 
         # Panel p has the columns first[p]:first[p + 1] and the rows rows[row_start[p]:row_start[p + 1]].
         first, row_start, panel_of = indices(n + 1, 0), indices(n + 1, 0), indices(n + 1)
-        panels, rows = _cut_panels(n, parent, count, first, row_start, panel_of)
-        self.panels, self.panel_of, self.rows = panels, panel_of, indices(rows)
+        panels = _cut_panels(n, parent, count, first, row_start, panel_of)
+        self.panels, self.panel_of, self.rows = panels, panel_of, indices(row_start[panels])
         self.first, self.row_start = first[: panels + 1], row_start[: panels + 1]
         self.parent = panel_of.take(parent.take(self.first[1:] - 1))
 
@@ -98,7 +98,7 @@ def _tree(start: np.ndarray, neighbors: np.ndarray, order: np.ndarray) -> tuple[
 @kernel
 def _find_parents(n: int, *arrays: Pointer) -> None:
     """The elimination tree, by Liu's method. A root's parent is n."""
-    start, neighbors, order, rank, parent, ancestor = pointers(arrays)
+    start, neighbors, order, rank, parent, ancestor = arrays
     for i in range(n):
         rank[order[i]] = i
     for i in range(n):
@@ -113,7 +113,7 @@ def _find_parents(n: int, *arrays: Pointer) -> None:
 
 @kernel
 def _sum_subtrees(n: int, *arrays: Pointer) -> None:
-    parent, value = pointers(arrays)
+    parent, value = arrays
     for j in range(n):
         value[parent[j]] += value[j]
 
@@ -121,7 +121,7 @@ def _sum_subtrees(n: int, *arrays: Pointer) -> None:
 @kernel
 def _postorder(n: int, *arrays: Pointer) -> None:
     """Each subtree takes the last free places before its parent."""
-    order, parent, size, place, free, new_order, new_rank, new_parent = pointers(arrays)
+    order, parent, size, place, free, new_order, new_rank, new_parent = arrays
     for j in range(n - 1, -1, -1):
         place[j] = free[j] = new = free[parent[j]] - 1
         free[parent[j]] -= size[j]
@@ -135,7 +135,7 @@ def _count_differences(n: int, *arrays: Pointer) -> None:
     Row i of the factor is the union of the tree's paths from i's earlier neighbours up to i. So each of them,
     and i itself, adds 1; where its path joins the previous one's, and above i, 1 is taken away.
     """
-    start, neighbors, order, rank, parent, count, previous, ancestor = pointers(arrays)
+    start, neighbors, order, rank, parent, count, previous, ancestor = arrays
     for j in range(n):
         count[j] += previous[j] < 0
         count[parent[j]] -= 1
@@ -153,9 +153,9 @@ def _count_differences(n: int, *arrays: Pointer) -> None:
 
 
 @kernel
-def _cut_panels(n: int, *arrays: Pointer) -> tuple[int, int]:
-    """A column joins the panel of its last child if that stores few zeros. Counts the panels and their rows."""
-    parent, count, first, row_start, panel_of = pointers(arrays)
+def _cut_panels(n: int, *arrays: Pointer) -> int:
+    """A column joins the panel of its last child if that stores few zeros. Counts the panels."""
+    parent, count, first, row_start, panel_of = arrays
     panels = rows = width = zeros = top = 0
     for j in range(n):
         if j > 0:
@@ -166,13 +166,13 @@ def _cut_panels(n: int, *arrays: Pointer) -> tuple[int, int]:
         panel_of[j], first[panels], row_start[panels] = panels - 1, j + 1, rows
         width += 1
     panel_of[n] = panels  # above the roots
-    return panels, rows
+    return panels
 
 
 @kernel
 def _fill_rows(n: int, *arrays: Pointer) -> int:
     """List row i in its own panel and in those on the paths up to it, and count the updates."""
-    start, neighbors, order, rank, panel_of, parent, first, end, last, rows, update_start = pointers(arrays)
+    start, neighbors, order, rank, panel_of, parent, first, end, last, rows, update_start = arrays
     update_start[0] = updates = 0
     for i in range(n):
         own = panel_of[i]
@@ -192,7 +192,7 @@ def _fill_rows(n: int, *arrays: Pointer) -> int:
 @kernel
 def _list_updates(panels: int, *arrays: Pointer) -> None:
     """Each target gets its updates in the order of their sources."""
-    panel_of, row_start, rows, end, source, row = pointers(arrays)
+    panel_of, row_start, rows, end, source, row = arrays
     for p in range(panels):
         target = p
         for q in range(row_start[p], row_start[p + 1]):

@@ -9,9 +9,10 @@ import numpy as np
 from hatvee import memory
 from hatvee.sparse.interface import Cholesky, Matrix
 from hatvee.sparse.layout import Entries, part
-from hatvee.sparse.native import AHEAD, Pointer, at, kernel, pointers, prefetch
-from hatvee.sparse.product import PADDING, add_block_times, add_product, add_transpose_times, padded
-from hatvee.sparse.sizes import Starts, begin, begins, length
+from hatvee.sparse.native import Pointer, kernel
+from hatvee.sparse.native.basics import AHEAD, at, prefetch
+from hatvee.sparse.native.product import PADDING, add_block_times, add_product, add_transpose_times, padded
+from hatvee.sparse.native.sizes import Starts, begin, begins, length
 from hatvee.sparse.supernodal import SupernodalCholesky
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ class BlockMatrix(Matrix):
         cliques, safe = self.structure.groups[group], max(N - 1 - PADDING // (m * D), 0)
         counts = N, safe, len(cliques), len(slots) - 1, len(analysis.rank), m * D if right.ndim == 3 else 0
         graph = self._layout.piece(m), cliques[first:], analysis.edge_of_pair[group][first:], analysis.rank, slots
-        inputs = map(_read_only, (left, padded(left[safe:]), right, r, weights))
+        inputs = left, padded(left[safe:]), right, left if r is None else r, left if weights is None else weights
         outputs = self.values, self._gradient
         _assemble(*counts, r is not None, weights is not None, self._layout.entries, *graph, *inputs, *outputs)
 
@@ -67,13 +68,6 @@ class BlockMatrix(Matrix):
         y, entries = np.zeros(x.shape), self._layout.entries
         _multiply(len(entries.row), entries, self._layout.piece(x.shape[1]), self.values, padded(x), y)
         return y
-
-
-def _read_only(array: np.ndarray | None) -> np.ndarray:
-    """Every input as one type, or Numba would compile again for each mix."""
-    flat = np.zeros(0) if array is None else array.reshape(-1)
-    flat.flags.writeable = False
-    return flat
 
 
 @kernel
@@ -86,12 +80,12 @@ def _assemble(
     right_step: int,
     with_gradient: bool,
     weighted: bool,
-    entries: Entries,
+    e: Entries,
     *arrays: Pointer | Starts,
 ) -> None:
     """The rows from `safe` on are read from `tail`, their padded copy."""
-    depth, cliques, edge_of_pair, rank, slots, left, tail, right, r, weights, H, gradient = pointers(arrays)
-    e, m, D = pointers(entries), length(depth, 0), slots[K]
+    depth, cliques, edge_of_pair, rank, slots, left, tail, right, r, weights, H, gradient = arrays
+    m, D = length(depth, 0), slots[K]
     for n in range(N):
         A = at(left, n * m * D) if n < safe else at(tail, (n - safe) * m * D)
         B, w, pair = at(right, n * right_step), weights[n] if weighted else 1.0, n - whole
@@ -117,8 +111,8 @@ def _assemble(
 
 
 @kernel
-def _diagonal(blocks: int, entries: Entries, *arrays: Pointer) -> None:
-    e, (H, diagonal) = pointers(entries), pointers(arrays)
+def _diagonal(blocks: int, e: Entries, *arrays: Pointer) -> None:
+    H, diagonal = arrays
     for i in range(blocks):
         size = length(e.origin, i)
         prefetch(at(H, begin(e.start, i) + AHEAD), size * size)
@@ -127,8 +121,8 @@ def _diagonal(blocks: int, entries: Entries, *arrays: Pointer) -> None:
 
 
 @kernel
-def _multiply(count: int, entries: Entries, *arrays: Pointer | Starts) -> None:
-    e, (vectors, H, x, y) = pointers(entries), pointers(arrays)
+def _multiply(count: int, e: Entries, *arrays: Pointer | Starts) -> None:
+    vectors, H, x, y = arrays
     k = length(vectors, 0)
     for entry in range(count):
         i, j, block = e.row[entry], e.column[entry], at(H, begin(e.start, entry))

@@ -8,7 +8,8 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from hatvee.errors import LimitError
-from hatvee.sparse.native import Pointer, at, kernel, pointers, short_loop
+from hatvee.sparse.native import Pointer, kernel
+from hatvee.sparse.native.basics import at, short_loop
 
 Index = np.int32
 
@@ -32,7 +33,7 @@ def group_by(keys: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
 
 @kernel
 def _group_by(n: int, count: int, *arrays: Pointer) -> None:
-    keys, start, items = pointers(arrays)
+    keys, start, items = arrays
     for i in range(n):
         start[keys[i] + 2] += 1
     for k in range(count):
@@ -64,7 +65,7 @@ def count_pairs(cliques: np.ndarray) -> int:
 @kernel
 def _list_pairs(n: int, N: int, K: int, *arrays: Pointer) -> None:
     """The lesser and the greater block of each pair. Where it is no edge, the lesser is given as n."""
-    cliques, low, high = pointers(arrays)
+    cliques, low, high = arrays
     for a in range(K):
         for b in range(a + 1, K):
             for row in range(N):
@@ -77,7 +78,7 @@ def _list_pairs(n: int, N: int, K: int, *arrays: Pointer) -> None:
 
 @kernel
 def _number_edges(n: int, *arrays: Pointer) -> int:
-    start, pairs, high, latest, first, second, edge = pointers(arrays)
+    start, pairs, high, latest, first, second, edge = arrays
     count = 0
     for i in range(n):
         own = count

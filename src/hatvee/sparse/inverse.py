@@ -13,9 +13,10 @@ import numpy as np
 
 from hatvee import memory
 from hatvee.sparse.layout import Layout, Panels, extent
-from hatvee.sparse.native import Pointer, at, kernel, pointers, step
-from hatvee.sparse.product import PADDING, add_product
-from hatvee.sparse.sizes import begin, begins, length
+from hatvee.sparse.native import Pointer, kernel, step
+from hatvee.sparse.native.basics import at
+from hatvee.sparse.native.product import PADDING, add_product
+from hatvee.sparse.native.sizes import begin, begins, length
 
 
 def inverse_blocks(layout: Layout, L: np.ndarray, blocks: np.ndarray, size: int) -> np.ndarray:
@@ -39,10 +40,9 @@ def inverse_blocks(layout: Layout, L: np.ndarray, blocks: np.ndarray, size: int)
 
 
 @kernel
-def _invert(count: int, panels: Panels, *arrays: Pointer) -> None:
+def _invert(count: int, s: Panels, *arrays: Pointer) -> None:
     """Fill the zeros of Z, which is laid out as L, for the wanted panels and their ancestors."""
-    s = pointers(panels)
-    parent, panel_of, wanted, where, L, Z, square, V, transposed = pointers(arrays)
+    parent, panel_of, wanted, where, L, Z, square, V, transposed = arrays
     for p in range(count):
         wanted[parent[p]] |= wanted[p]
     for p in range(count - 1, -1, -1):

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from hatvee.sparse.analysis import Analysis
-from hatvee.sparse.native import Pointer, at, step
-from hatvee.sparse.sizes import UNROLLED, Starts, begin, begins, equal, running
+from hatvee.sparse.native import Pointer, step
+from hatvee.sparse.native.basics import at
+from hatvee.sparse.native.sizes import UNROLLED, Starts, begin, begins, equal, running
 
 
 class Entries(NamedTuple):

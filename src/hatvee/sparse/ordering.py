@@ -14,7 +14,8 @@ import numpy as np
 
 from hatvee import memory
 from hatvee.sparse.graph import Index, group_by, indices
-from hatvee.sparse.native import Pointer, kernel, pointers, short_loop, step
+from hatvee.sparse.native import Pointer, kernel, step
+from hatvee.sparse.native.basics import short_loop
 
 GRADES = 4  # buckets for each unit of degree
 HUB = 8  # a vertex is a satellite when each of its neighbours has this many times its degree
@@ -40,7 +41,7 @@ def minimum_degree(start: np.ndarray, neighbors: np.ndarray) -> np.ndarray:
 
 @kernel
 def _find_satellites(n: int, *arrays: Pointer) -> int:
-    start, neighbors, satellite = pointers(arrays)
+    start, neighbors, satellite = arrays
     count = 0
     for i in range(n):
         p, least = start[i], HUB * (start[i + 1] - start[i])
@@ -63,7 +64,7 @@ def _without(satellite: np.ndarray, start: np.ndarray, neighbors: np.ndarray) ->
 
 @kernel
 def _bypass(n: int, write: bool, *arrays: Pointer) -> int:
-    start, neighbors, satellite, seen, new_start, new_neighbors = pointers(arrays)
+    start, neighbors, satellite, seen, new_start, new_neighbors = arrays
     end = 0
     for i in range(n):
         seen[i] = i
@@ -109,7 +110,7 @@ def _eliminate(n: int, capacity: int, *arrays: Pointer) -> None:
         hash_next,
         leader,  # the vertex that a variable was merged into
         pivots,
-    ) = pointers(arrays)
+    ) = arrays
     base = end = start[n]  # the lists of elements lie from base to end
     left = 0
     for i in range(n):

@@ -16,7 +16,7 @@ from hatvee.sparse.interface import Matrix
 if TYPE_CHECKING:
     from hatvee.sparse.layout import Layout
 
-DENSE_LIMIT = 128  # scalars; up to here dense algebra costs far less than loading Numba
+DENSE_LIMIT = 128  # scalars; up to here dense algebra costs far less than compiling the loops
 
 
 class Structure:

@@ -8,10 +8,11 @@ from __future__ import annotations
 import numpy as np
 
 from hatvee.sparse.layout import Entries, Layout, Panels, extent, part
-from hatvee.sparse.native import AHEAD, Pointer, at, kernel, pointers, prefetch, short_loop, step
-from hatvee.sparse.product import add_block_times, add_transpose_times, padded
-from hatvee.sparse.simd import scaled_copy
-from hatvee.sparse.sizes import Starts, begin, length, registers
+from hatvee.sparse.native import Pointer, kernel, step
+from hatvee.sparse.native.basics import AHEAD, at, prefetch, short_loop
+from hatvee.sparse.native.product import add_block_times, add_transpose_times, padded
+from hatvee.sparse.native.simd import scaled_copy
+from hatvee.sparse.native.sizes import Starts, begin, length, registers
 
 
 def solve(layout: Layout, L: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -22,8 +23,8 @@ def solve(layout: Layout, L: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _solve(count: int, entries: Entries, panels: Panels, *arrays: Pointer | Starts) -> None:
-    e, s, (vectors, L, x) = pointers(entries), pointers(panels), pointers(arrays)
+def _solve(count: int, e: Entries, s: Panels, *arrays: Pointer | Starts) -> None:
+    vectors, L, x = arrays
     k = length(vectors, 0)
     for p in range(count):
         for q in range(s.row_start[p], s.row_start[p] + s.first[p + 1] - s.first[p]):

@@ -17,22 +17,11 @@ from hatvee import memory, threads
 from hatvee.sparse.interface import NEGLIGIBLE, ROUNDING, Cholesky, Matrix
 from hatvee.sparse.inverse import inverse_blocks
 from hatvee.sparse.layout import Entries, Panels, extent, part
-from hatvee.sparse.native import (
-    Pointer,
-    at,
-    give_way,
-    increment,
-    kernel,
-    observe,
-    pointers,
-    prefetch,
-    publish,
-    short_loop,
-    step,
-)
-from hatvee.sparse.product import PADDING, add_product
-from hatvee.sparse.simd import COLUMNS, divide_strip, scaled_copy, spread_bytes
-from hatvee.sparse.sizes import Starts, begin, length, registers, run_length, unrolled
+from hatvee.sparse.native import Pointer, kernel, step
+from hatvee.sparse.native.basics import at, give_way, increment, observe, prefetch, publish, short_loop
+from hatvee.sparse.native.product import PADDING, add_product
+from hatvee.sparse.native.simd import COLUMNS, divide_strip, scaled_copy, spread_bytes
+from hatvee.sparse.native.sizes import Starts, begin, length, registers, run_length, unrolled
 from hatvee.sparse.substitution import solve
 
 # The rounding error of a pivot grows with vᵀ diag(H) v. Forward substitution on random vectors of covariance
@@ -85,13 +74,12 @@ class SupernodalCholesky(Cholesky):
 
 
 @kernel
-def _factorize(count: int, blocks: int, freeze: bool, entries: Entries, panels: Panels, *arrays: Pointer) -> None:
+def _factorize(count: int, blocks: int, freeze: bool, e: Entries, s: Panels, *arrays: Pointer) -> None:
     """Take tasks until none is left, and overwrite `diagonal` with the reciprocals of the factor's.
 
     A panel that this waits for was taken by a thread that is running.
     """
-    tasks, taken, failed, done, H, diagonal, L, probes, where, heads, levels, square = pointers(arrays)
-    e, s = pointers(entries), pointers(panels)
+    tasks, taken, failed, done, H, diagonal, L, probes, where, heads, levels, square = arrays
     while True:
         task = increment(taken)
         if task >= count:

@@ -10,14 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from hatvee import threads
-from hatvee.tracing.native import machine
+from hatvee import machine, threads
 from hatvee.tracing.native.code import Signature
-from hatvee.tracing.native.entry import entry
+from hatvee.tracing.native.entry import entry, symbols
 from hatvee.tracing.native.loop import loop
 from hatvee.tracing.scalars import Line
 
-__all__ = ["Kernel", "Signature", "machine"]
+__all__ = ["Kernel", "Signature"]
 
 _THREAD_WORK = 8_000_000  # operations that repay waking a thread: about 0.2 ms
 _METH_FASTCALL = 0x80
@@ -50,7 +49,7 @@ class Kernel:
         work = len(line.operations) + 4 * sum(map(math.prod, signature.inputs + signature.outputs)) + 1
         self._thread_rows = _THREAD_WORK // work
         source = loop(line, signature, machine.vector_bytes()) + entry(signature, 2 * self._thread_rows)
-        loop_address, self._entry = machine.load(source)
+        loop_address, self._entry = machine.load(source, ["loop", "entry"], symbols(), lambda: source)
         self._loop = _Loop(loop_address)
         self._call = self.bind(lambda *args: None)
 

@@ -1,10 +1,11 @@
-"""From LLVM IR to code in memory, for this processor. Object code is kept on disk, so a formula compiles once."""
+"""From LLVM IR to code in memory, for this processor. Object code is kept on disk, so it compiles once."""
 
 from __future__ import annotations
 
 import hashlib
 import os
 import threading
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -15,7 +16,6 @@ import llvmlite.binding as llvm
 import platformdirs
 
 from hatvee import compiling
-from hatvee.tracing.native.entry import symbols
 
 _lock = threading.RLock()
 _loaded: dict[str, Any] = {}  # never unloaded: Python's function objects point into this code
@@ -35,19 +35,21 @@ def vector_bytes() -> int:
     return 64 if "+avx512vl" in host()[1] else 32
 
 
-def load(source: str) -> tuple[int, int]:
-    """The addresses of the module's `loop` and `entry`."""
-    name = hashlib.sha256(repr((source, host(), llvmlite.__version__)).encode()).hexdigest()
+def load(key: str, exports: Sequence[str], imports: Mapping[str, int], source: Callable[[], str]) -> list[int]:
+    """The addresses of a module's `exports`. Its `source` is asked for only if no code is kept under this `key`."""
+    name = hashlib.sha256(repr((key, host(), llvmlite.__version__)).encode()).hexdigest()
     with _lock:
         if name not in _loaded:
             library = llvm.JITLibraryBuilder().add_object_img(_object_code(name, source)).add_current_process()
-            for symbol, address in symbols().items():
+            for symbol, address in imports.items():
                 library.import_symbol(symbol, address)
-            _loaded[name] = library.export_symbol("loop").export_symbol("entry").link(_linker(), name)
-        return _loaded[name]["loop"], _loaded[name]["entry"]
+            for symbol in exports:
+                library.export_symbol(symbol)
+            _loaded[name] = library.link(_linker(), name)
+        return [_loaded[name][symbol] for symbol in exports]
 
 
-def _object_code(name: str, source: str) -> bytes:
+def _object_code(name: str, source: Callable[[], str]) -> bytes:
     """A stored file is the code after its own hash, so that a damaged or half-written one is compiled again."""
     path = Path(os.environ.get("HATVEE_CACHE") or platformdirs.user_cache_dir("hatvee"), name)
     with suppress(OSError):
@@ -55,7 +57,7 @@ def _object_code(name: str, source: str) -> bytes:
         if stored[:32] == hashlib.sha256(stored[32:]).digest():
             return stored[32:]
     compiling.announce()
-    module = llvm.parse_assembly(source, llvm.create_context())
+    module = llvm.parse_assembly(source(), llvm.create_context())
     module.triple = llvm.get_process_triple()
     code: bytes = _target().emit_object(module)
     with suppress(OSError):  # without a cache, each process compiles for itself

@@ -7,26 +7,23 @@ whose shape is constant is written out where it stands.
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import numpy as np
-from llvmlite import binding, ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
+from llvmlite import ir
 
-from hatvee.sparse.native import Pointer, kernel, operation, step
-from hatvee.sparse.simd import COLUMNS, DOUBLE, INT, LANES, VECTORS, Vectors, keep_rolled
-from hatvee.sparse.sizes import constant
+from hatvee import machine
+from hatvee.sparse.native import Pointer, operation, sources, step
+from hatvee.sparse.native.basics import DOUBLE, INT, VOID, constant, counting, least
+from hatvee.sparse.native.simd import COLUMNS, LANES, VECTORS, Vectors, keep_rolled
 
 PADDING = 8
 _WIDEST = 9  # a lower tile may be wider
-_TABLE = np.zeros((VECTORS + 2, _WIDEST + 2), np.uintp)  # by vectors and columns; the last of each is "more"
+_SHAPES = VECTORS + 2, _WIDEST + 2  # the table goes by vectors and columns; the last of each is "more"
 
-_ARRAY, _INDEX = types.CPointer(types.float64), types.int64
-_SIGNATURE = types.void(_INDEX, _INDEX, _INDEX, types.float64, _ARRAY, _INDEX, _ARRAY, _INDEX, _INDEX, _ARRAY, _INDEX)
-_KINDS = {_INDEX: INT, types.float64: DOUBLE, _ARRAY: DOUBLE.as_pointer()}
-_FUNCTION = ir.FunctionType(ir.VoidType(), [_KINDS[kind] for kind in _SIGNATURE.args])
+_ARRAY = DOUBLE.as_pointer()
+_FUNCTION = ir.FunctionType(VOID, [INT, INT, INT, DOUBLE, _ARRAY, INT, _ARRAY, INT, INT, _ARRAY, INT])
 
 
 def padded(array: np.ndarray) -> np.ndarray:
@@ -36,22 +33,29 @@ def padded(array: np.ndarray) -> np.ndarray:
 
 @operation
 def add_product(
-    _: Any, m: Any, n: Any, depth: Any, alpha: Any, A: Any, lda: Any, B: Any, down: Any, across: Any, C: Any, ldc: Any
-) -> Any:
+    builder: Any,
+    m: Any,
+    n: Any,
+    depth: Any,
+    alpha: Any,
+    A: Any,
+    lda: Any,
+    B: Any,
+    down: Any,
+    across: Any,
+    C: Any,
+    ldc: Any,
+) -> None:
     """`C[i + j ldc] += α Σₖ A[i + k lda] B[k down + j across]` for i < m, j < n and k < depth.
 
     A may be read in whole vectors, so its buffer must go on for `PADDING` more numbers.
     """
-    rows, columns = constant(m), constant(n)
-
-    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
-        if rows and columns:
-            simd = Vectors(builder, rows)
-            _tile(simd, [(first, count, count) for first, count in simd.cover(rows)], columns, constant(depth), args)
-        else:
-            _jump(builder, args)
-
-    return _SIGNATURE, emit
+    rows, columns, args = constant(m), constant(n), [m, n, depth, alpha, A, lda, B, down, across, C, ldc]
+    if rows and columns:
+        simd = Vectors(builder, rows)
+        _tile(simd, [(first, count, count) for first, count in simd.cover(rows)], columns, constant(depth), args)
+    else:
+        _jump(builder, args)
 
 
 @step
@@ -73,21 +77,15 @@ def add_transpose_times(
 
 def _jump(builder: Any, args: Any) -> None:
     vectors = builder.udiv(builder.add(args[0], INT(LANES - 1)), INT(LANES))
-    row = builder.mul(_at_most(builder, vectors, VECTORS + 1), INT(_WIDEST + 2))
-    builder.call(builder.load(_entry(builder, builder.add(row, _at_most(builder, args[1], _WIDEST + 1)))), args)
+    row = builder.mul(least(builder, vectors, INT(VECTORS + 1)), INT(_WIDEST + 2))
+    index = builder.add(row, least(builder, args[1], INT(_WIDEST + 1)))
+    builder.call(builder.load(builder.gep(_table(builder.module), [INT(0), index])), args)
 
 
-def _at_most(builder: Any, value: Any, limit: int) -> Any:
-    return builder.select(builder.icmp_unsigned("<", value, INT(limit)), value, INT(limit))
-
-
-def _entry(builder: Any, index: Any) -> Any:
-    """A place in the table. Kernels find it by name, since an address could not be cached on disk."""
-    module, name = builder.module, "hatvee_tiles"
-    table = module.globals.get(name) or ir.GlobalVariable(
-        module, ir.ArrayType(_FUNCTION.as_pointer(), _TABLE.size), name
-    )
-    return builder.gep(table, [INT(0), index])
+def _table(module: Any) -> Any:
+    """Kernels find it by name, since an address could not be kept on disk."""
+    kind = ir.ArrayType(_FUNCTION.as_pointer(), _SHAPES[0] * _SHAPES[1])
+    return module.globals.get("hatvee_tiles") or ir.GlobalVariable(module, kind, "hatvee_tiles")
 
 
 def _tile(simd: Vectors, vectors: list[tuple[int, int, Any]], columns: int, unrolled: int | None, args: Any) -> None:
@@ -143,12 +141,9 @@ def _tile_by_tile(module: Any) -> Any:
     function = ir.Function(module, _FUNCTION, "hatvee_tile_by_tile")
     m, n, depth, alpha, A, lda, B, down, across, C, ldc = function.args
     builder = ir.IRBuilder(function.append_basic_block())
-    with (
-        cgutils.for_range_slice(builder, INT(0), m, INT(LANES * VECTORS)) as (i, _),
-        cgutils.for_range_slice(builder, INT(0), n, INT(COLUMNS)) as (j, _),
-    ):
-        rows = _at_most(builder, builder.sub(m, i), LANES * VECTORS)
-        columns = _at_most(builder, builder.sub(n, j), COLUMNS)
+    with counting(builder, m, LANES * VECTORS) as i, counting(builder, n, COLUMNS) as j:
+        rows = least(builder, builder.sub(m, i), INT(LANES * VECTORS))
+        columns = least(builder, builder.sub(n, j), INT(COLUMNS))
         left, right = builder.gep(A, [i]), builder.gep(B, [builder.mul(j, across)])
         target = builder.gep(C, [builder.add(i, builder.mul(j, ldc))])
         _jump(builder, [rows, columns, depth, alpha, left, lda, right, down, across, target, ldc])
@@ -156,22 +151,21 @@ def _tile_by_tile(module: Any) -> Any:
     return function
 
 
-@intrinsic
-def _enter_functions(_: Any) -> Any:
-    def emit(_: Any, builder: Any, *__: Any) -> None:
-        general = _tile_by_tile(builder.module)
-        for index, (vectors, columns) in enumerate(np.ndindex(_TABLE.shape)):
-            fits = vectors <= VECTORS and columns <= _WIDEST and 0 < vectors * columns <= VECTORS * COLUMNS
-            function = _one_tile(builder.module, vectors, columns) if fits else general
-            builder.store(function, _entry(builder, INT(index)))
+@cache
+def tiles() -> dict[str, int]:
+    """The table's address by its name, for kernels to import."""
 
-    return types.void(), emit
+    def source() -> str:
+        module = ir.Module()
+        general, table = _tile_by_tile(module), _table(module)
+        table.initializer = table.value_type(
+            [
+                _one_tile(module, vectors, columns)
+                if vectors <= VECTORS and columns <= _WIDEST and 0 < vectors * columns <= VECTORS * COLUMNS
+                else general
+                for vectors, columns in np.ndindex(_SHAPES)
+            ]
+        )
+        return str(module)
 
-
-@kernel
-def _fill_table() -> None:
-    _enter_functions()
-
-
-binding.add_symbol("hatvee_tiles", _TABLE.ctypes.data)
-_fill_table()
+    return {"hatvee_tiles": machine.load(f"tiles {sources()}", ["hatvee_tiles"], {}, source)[0]}
