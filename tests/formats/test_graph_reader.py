@@ -53,11 +53,16 @@ def test_as_people_save_it(read, saved):
 
 def test_blocks_do_not_show(read, monkeypatch):
     whole = read(CLEAN * 5)
-    monkeypatch.setattr(text, "MAX_LINE", 40)
+    monkeypatch.setattr(text, "BLOCK", 40)
     split = read(CLEAN * 5)
     assert contents(split) == contents(whole)
     assert split.edges[1].lines.tolist() == [4, 9, 14, 19, 24]
     assert split.edges[1].positions.tolist() == [1, 3, 5, 7, 9]
+
+
+def test_a_tag_that_starts_with_another_is_told_apart(read):
+    graph = read("EDGE_SE2 0 1 1 0 0\nEDGE_SE2 1 2 1 0 0\nEDGE_SE2_XY 0 7 1 0\n")
+    assert [(edges.tag, edges.lines.tolist()) for edges in graph.edges] == [("EDGE_SE2", [1, 2]), ("EDGE_SE2_XY", [3])]
 
 
 def test_large_ids_are_exact(read):

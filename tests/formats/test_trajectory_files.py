@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from hatvee.errors import InputError
-from hatvee.formats import ImuFile, TrajectoryFile, read_imu, read_trajectory, write_imu, write_trajectory
+from hatvee.formats import ImuFile, TrajectoryFile, read_imu, read_trajectory, text, write_imu, write_trajectory
 
 POSE = "4500000.123 2 3 0 0 0.6 0.8"
 TUM = f"1403715529.112143517 {POSE}\n1403715529.112143517 {POSE}\n1403715529.2 {POSE}\n"
@@ -52,6 +52,34 @@ def test_tum_with_stamps_in_nanoseconds(save):
     with pytest.raises(InputError, match="line 1: .*time_unit"):
         read_trajectory(path)
     assert read_trajectory(path, time_unit="ns").stamps.tolist() == [1403636579763555585]
+
+
+@pytest.mark.parametrize("block", [1, 60, 10**5])
+@pytest.mark.parametrize(
+    "odd",
+    [
+        "{},1,2,3,4,5,6",
+        " {}.0 ,1,2,3,4,5,6",
+        '"{}",1,2,3,4,5,6,,',
+        "\n\n \n{},1,2,3,4,5,6 # a bump",
+        "{}e0,1,2,3,4,5,6",
+    ],
+)
+def test_clean_and_untidy_blocks_give_the_same_rows(save, monkeypatch, block, odd):
+    monkeypatch.setattr(text, "BLOCK", block)
+    stamps = [1403715524907143169 + 5_000_001 * k for k in range(9)]
+    rows = [(odd if k == 4 else "{},1,2,3,4,5,6").format(stamp) for k, stamp in enumerate(stamps)]
+    imu = read_imu(save("An IMU\n\n#t [ns]\n" + "\n".join(rows) + "\n\n\n"))
+    assert imu.stamps.tolist() == stamps
+    assert np.hstack([imu.gyro, imu.accel]).tolist() == [[1, 2, 3, 4, 5, 6]] * 9
+    assert imu.lines.tolist() == [4 + k + odd.count("\n") * (k >= 4) for k in range(9)]
+
+
+def test_whole_nanoseconds_have_the_limits_of_any_stamp(save):
+    assert read_imu(save("-5000000,1,2,3,4,5,6\n0,1,2,3,4,5,6")).stamps.tolist() == [-5_000_000, 0]
+    for stamp, cause in (2**63 + 1, "291 years"), (2**64, "291 years"), (7.5, "not a whole number"):
+        with pytest.raises(InputError, match=f"line 2: the stamp {stamp} is .*{cause}"):
+            read_imu(save(f"0,1,2,3,4,5,6\n{stamp},1,2,3,4,5,6"))
 
 
 def test_euroc_and_kitti_columns(save):

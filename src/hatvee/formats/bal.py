@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..errors import InputError
+from ..errors import InputError, first_index
 from .atomic import write_text
-from .text import FilePath, Lines, checked_floats, checked_ids, format_rows, read_lines, refusal
+from .text import FilePath, checked_floats, checked_ids, format_rows, read_lines, refusal
 
 HEADER = "a BAL file starts with its numbers of cameras, points and observations"
 OBSERVATION = "an observation is a camera, a point, x and y, and the first line gives their number"
@@ -44,8 +44,7 @@ def read_bal(path: FilePath) -> BalFile:
     counts: list[int] = []
     observations_left = numbers_left = last_line = 0
     for block in read_lines(path):
-        text = [line.partition("#")[0] if "#" in line else line for line in block.text]
-        lines = Lines(path, text, block.numbers).not_blank()
+        lines = block.without_comments()[0].not_blank()
         last_line = block.numbers[-1]
         if not counts:
             if not len(lines):
@@ -61,11 +60,11 @@ def read_bal(path: FilePath) -> BalFile:
         pixels.append(xy)
         observations_left -= len(observations)
 
-        one_to_a_line = len(" ".join(rest.text).split()) == len(rest)
+        one_to_a_line = rest.attempt(values=1)
         fields = rest if one_to_a_line else rest.fields()
         if len(fields) > numbers_left:
             raise fields.refusal(numbers_left, f"there are more numbers than {_promised(counts)} need")
-        numbers.append(fields.parse("cameras and points are numbers", values=1)[1][:, 0])
+        numbers.append((one_to_a_line or fields.parse("cameras and points are numbers", values=1))[1][:, 0])
         numbers_left -= len(fields)
 
     if not counts:
@@ -102,10 +101,11 @@ def write_bal(path: FilePath, problem: BalFile) -> None:
 
 def _out_of_range(pairs: np.ndarray, counts: list[int]) -> tuple[int, str] | None:
     """The row of the first camera or point that does not exist, and the cause in words."""
-    for row, column in np.argwhere(pairs >= np.array(counts[:2], np.uint64))[:1].tolist():
-        name = ("camera", "point")[column]
-        return row, f"{name} {pairs[row, column]} does not exist: there are {counts[column]}, counted from 0"
-    return None
+    if not len(pairs) or (pairs[:, 0].max() < counts[0] and pairs[:, 1].max() < counts[1]):
+        return None
+    row, column = first_index(pairs >= np.array(counts[:2], np.uint64))
+    name = ("camera", "point")[column]
+    return row, f"{name} {pairs[row, column]} does not exist: there are {counts[column]}, counted from 0"
 
 
 def _promised(counts: list[int]) -> str:

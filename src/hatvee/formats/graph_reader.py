@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -86,27 +87,18 @@ class _Reader:
     repairable: bool = True
 
     def read_block(self, lines: Lines) -> None:
-        lines = self._set_comments_aside(lines)
-        tags = [(line.split(None, 1) or ("",))[0] for line in lines.text]
-        codes = {tag: code for code, tag in enumerate(dict.fromkeys(tags))}
-        code_of_line = np.fromiter(map(codes.__getitem__, tags), int, len(tags))
-        others = np.array([tag != "" for tag in codes])[code_of_line]
-        read = [tag for tag in codes if (tag in KINDS or tag == "FIX") and tag not in self.ignore]
-        for tag in read:
-            others &= code_of_line != codes[tag]
-        self._keep(lines[others])
-        for tag in read:
+        lines, comments = lines.without_comments()
+        self.kept["last"] += comments
+        tags, code_of_line = _tags(lines)
+        read = [(tag in KINDS or tag == "FIX") and tag not in self.ignore for tag in tags]
+        if not all(read):
+            self._keep(lines[np.logical_not(read)[code_of_line]].not_blank())
+        for code, tag in compress(enumerate(tags), read):
+            own = lines[code_of_line == code] if len(tags) > 1 else lines
             if tag == "FIX":
-                self._read_fix(lines[code_of_line == codes[tag]])
+                self._read_fix(own)
             else:
-                self._read_records(tag, lines[code_of_line == codes[tag]])
-
-    def _set_comments_aside(self, lines: Lines) -> Lines:
-        text = lines.text.copy()
-        for row in [row for row, line in enumerate(text) if "#" in line]:
-            text[row], mark, comment = text[row].partition("#")
-            self.kept["last"].append((lines.numbers[row], mark + comment))
-        return Lines(lines.path, text, lines.numbers)
+                self._read_records(tag, own)
 
     def _keep(self, lines: Lines) -> None:
         """Keep the lines that are ignored or constrain nothing, and refuse any other."""
@@ -235,7 +227,8 @@ class _Reader:
         dof = KINDS[tag].dof
         if not dof:
             return Records(tag, ids, values, lines=lines)
-        return Records(tag, ids, values, from_upper(upper, dof), lines, np.searchsorted(all_edge_lines, lines))
+        information = np.ascontiguousarray(from_upper(upper, dof))
+        return Records(tag, ids, values, information, lines, np.searchsorted(all_edge_lines, lines))
 
     def _place_kept(self, vertices: list[Records]) -> Kept:
         """Tie each line of sensor data to the last vertex before it, as g2o does."""
@@ -264,6 +257,16 @@ class _Reader:
             raise refusal(self.path, np.concatenate(self.indefinite_lines).min(), f"{cause}; {advice}")
 
 
+def _tags(lines: Lines) -> tuple[list[str], np.ndarray]:
+    """The distinct first words, of which a blank line's is empty, and the place of each line's among them."""
+    first = lines.text[0].split(None, 1)[:1]
+    if first and "\n".join(lines.text).count(f"\n{first[0]} ") == len(lines) - 1:  # as in most blocks of a long file
+        return first, np.zeros(len(lines), int)
+    tags = [(line.split(None, 1) or ("",))[0] for line in lines.text]
+    codes = {tag: code for code, tag in enumerate(dict.fromkeys(tags))}
+    return list(codes), np.fromiter(map(codes.__getitem__, tags), int, len(tags))
+
+
 def _fill_in_information(tag: str, lines: Lines) -> int:
     """Append unit information to the edges that end after their measurement, and count them."""
     kind = KINDS[tag]
@@ -279,12 +282,13 @@ def _fill_in_information(tag: str, lines: Lines) -> int:
 
 
 def _normalise(quaternions: np.ndarray, lines: Lines) -> None:
-    largest = np.abs(quaternions).max(axis=1, keepdims=True)
+    q = quaternions.T.copy()  # NumPy is slow along a short last axis
+    largest = np.abs(q).max(axis=0)
     if not largest.all():
         raise lines.refusal(largest.argmin(), "the quaternion is zero, so it is no rotation")
-    quaternions /= np.where((largest < 0.25) | (largest > 2), largest, 1)  # so that squares stay in range
-    norm = np.linalg.norm(quaternions, axis=1, keepdims=True)
-    quaternions /= np.where(np.abs(norm - 1) < 1e-15, 1, norm)  # what is unit already reads back bit for bit
+    q /= np.where((largest < 0.25) | (largest > 2), largest, 1)  # so that squares stay in range
+    norm = np.linalg.norm(q, axis=0)
+    quaternions.T[:] = q / np.where(np.abs(norm - 1) < 1e-15, 1, norm)  # what is unit reads back bit for bit
 
 
 def _plain(lines: list[str]) -> str:

@@ -1,5 +1,7 @@
 """Check information matrices, and bring them to g2o's units."""
 
+from functools import cache
+
 import numpy as np
 
 ROUNDING = 1e-4  # at a unit diagonal, eigenvalues down to minus this are the rounding of a printed zero
@@ -72,11 +74,16 @@ def to_g2o_units(information: np.ndarray) -> np.ndarray:
 
 
 def from_upper(upper: np.ndarray, size: int) -> np.ndarray:
-    """Symmetric matrices from their upper triangles by rows."""
+    """Symmetric matrices from their upper triangles by rows. In memory the batch axis is last."""
+    return upper[:, _places(size)]
+
+
+@cache
+def _places(size: int) -> np.ndarray:
     rows, columns = np.triu_indices(size)
-    index = np.empty((size, size), int)
-    index[rows, columns] = index[columns, rows] = np.arange(len(rows))
-    return upper.take(index, axis=1)
+    places = np.empty((size, size), int)
+    places[rows, columns] = places[columns, rows] = np.arange(len(rows))
+    return places
 
 
 def to_upper(information: np.ndarray) -> np.ndarray:

@@ -8,29 +8,33 @@ import numpy as np
 DIGITS_TO_NANOSECONDS = {"s": 9, "ms": 6, "us": 3, "ns": 0}
 MAX_NANOSECONDS = 9.2e18  # just inside int64: 291 years either side of 1970
 
+_POWERS = np.array([0, *(10**k for k in range(19)), 0])  # 10ᵏ for k from -1 to 19, where it is whole and fits
+
 
 def parse_stamps(text: np.ndarray, unit: str) -> np.ndarray:
     """The nearest nanoseconds to byte strings that are known to be decimal numbers within range."""
-    mantissa, _, exponent = np.strings.partition(np.strings.replace(text, b"E", b"e"), b"e")
-    whole, _, fraction = np.strings.partition(np.strings.lstrip(mantissa, b"+-"), b".")
-    digits = np.strings.add(whole, fraction)
-    spellings, which = np.unique(exponent, return_inverse=True)
-    power = np.array([float(spelling or 0) for spelling in spellings]).clip(-99, 99).astype(np.int64)[which]
+    characters = text.view(np.uint8).reshape(len(text), -1).T.copy()  # a stamp to a column
+    place = np.arange(len(characters), dtype=np.int16)[:, None]
+    in_mantissa = place < _first((characters == 0) | (characters > ord("9")), place)
+    point = _first((characters == ord(".")) | ~in_mantissa, place)
+    power = point - place - (place < point) + DIGITS_TO_NANOSECONDS[unit]  # of ten, at each digit
+    if (scaled := (characters > ord("9")).any(axis=0)).any():
+        exponents = np.strings.partition(np.strings.lower(text[scaled]), b"e")[2]
+        power[:, scaled] += exponents.astype(float).clip(-99, 99).astype(np.int16)
 
-    # The first `kept` digits are whole nanoseconds, and the next one rounds them.
-    kept = np.strings.str_len(whole) + power + DIGITS_TO_NANOSECONDS[unit]
-    columns = digits.view(np.uint8).reshape(len(digits), -1).T & 0x0F  # padding counts as zeros
-    total = np.zeros(len(digits), np.int64)
-    for place, digit in enumerate(columns):
-        total = np.where(place < kept, total * 10 + digit, total + ((place == kept) & (digit >= 5)))
-    total *= 10 ** np.clip(kept - len(columns), 0, 18)
-    return np.where(np.strings.startswith(mantissa, b"-"), -total, total)
+    digits = (characters - ord("0")) * (in_mantissa & (characters >= ord("0")))
+    total = np.einsum("ij,ij->j", _POWERS.take(power + 1, mode="clip"), digits)
+    total += ((power == -1) & (digits >= 5)).any(axis=0)
+    return np.where(characters[0] == ord("-"), -total, total)
+
+
+def _first(marked: np.ndarray, place: np.ndarray) -> np.ndarray:
+    """The first marked place in each column, or else the one past its end."""
+    return len(place) - (marked * (len(place) - place)).max(axis=0)
 
 
 def format_seconds(stamps: np.ndarray) -> np.ndarray:
     """Nanoseconds as seconds with nine decimals."""
-    if not len(stamps):
-        return np.empty(0, str)
     seconds, rest = np.divmod(np.abs(stamps), 10**9)
-    whole = np.strings.add(np.where(stamps < 0, "-", ""), seconds.astype("U10"))
-    return np.strings.add(np.strings.add(whole, "."), np.strings.zfill(rest.astype("U9"), 9))
+    parts = zip(np.where(stamps < 0, "-", "").tolist(), seconds.tolist(), rest.tolist(), strict=True)
+    return np.fromiter(map("%s%d.%09d".__mod__, parts), object, len(stamps))

@@ -34,45 +34,62 @@ LAYOUTS = {
 class Table(NamedTuple):
     header: str  # the last line of text before the rows, comment or not
     stamps: np.ndarray  # empty where the layout has none
-    values: np.ndarray  # every column, with the stamp as a float
+    values: np.ndarray  # the columns after the stamp
     lines: np.ndarray
 
 
 def read_table(path: FilePath, layout: Layout) -> Table:
     header: list[str] = []
-    stamps, values, numbers = [np.empty(0, np.int64)], [], []
+    blocks = []
     delimiter, width = None, 0
-    for rows in _rows(path, header):
+    for rows in _after_header(path, header):
         if not width:
-            delimiter = _delimiter(rows.text[0])
-            width = _width(rows, layout, delimiter)
-        rule = f"the rows of this {layout.name} file have {width}"
-        values.append(rows.parse(rule, values=width, delimiter=delimiter)[1])
-        numbers.append(rows.numbers)
-        if layout.unit:
-            stamps.append(_stamps(rows, values[-1][:, 0], layout.unit, delimiter))
-    if not values:
+            first = _tidied(rows[:1])
+            delimiter = _delimiter(first.text[0])
+            width = _width(first, layout, delimiter)
+        blocks.append(_read_block(rows, layout, width, delimiter))
+    if not blocks:
         raise refusal(path, None, f"there are no rows of numbers; {_rule(layout)}")
-    return Table("".join(header[-1:]), *map(np.concatenate, (stamps, values, numbers)))
+    return Table("".join(header), *map(np.concatenate, zip(*blocks, strict=True)))
 
 
-def _rows(path: FilePath, header: list[str]) -> Iterator[Lines]:
-    """Yield the rows of numbers in blocks, and leave the last line before them in `header`."""
-    titles, started = 0, False
-    for lines in read_lines(path):
-        # Spreadsheets quote fields and pad rows with separators.
-        text = [COMMENT.sub("", line) if "#" in line else line for line in lines.text]
-        text = [line.replace('"', "").rstrip(",; \t").strip() for line in text]
-        start = 0
-        while not started and start < len(text):
-            started = bool(text[start]) and (titles == MAX_HEADER or not _is_title(text[start]))
-            if not started:
-                titles += bool(text[start])
-                header[:] = [lines.text[start]] if lines.text[start].strip(",; \t") else header
-                start += 1
-        rows = Lines(path, text, lines.numbers)[start:].not_blank()
-        if len(rows):
-            yield rows
+def _read_block(rows: Lines, layout: Layout, width: int, delimiter: str | None) -> tuple[np.ndarray, ...]:
+    """The stamps, values and line numbers. Most rows need no tidying, and whole nanoseconds no conversion."""
+    rows = rows.not_blank() if "" in rows.text else rows
+    whole = layout.unit == "ns" and rows.attempt(ids=1, values=width - 1, delimiter=delimiter)
+    if whole and whole[0].max(initial=0) <= MAX_NANOSECONDS:
+        return whole[0][:, 0].astype(np.int64), whole[1], rows.numbers
+    if not (parsed := rows.attempt(values=width, delimiter=delimiter)):
+        rows = _tidied(rows).not_blank()
+        parsed = rows.parse(f"the rows of this {layout.name} file have {width}", values=width, delimiter=delimiter)
+    values = parsed[1]
+    if layout.unit and len(rows):
+        return _stamps(rows, values[:, 0], layout.unit, delimiter), values[:, 1:], rows.numbers
+    return np.empty(0, np.int64), values[:, bool(layout.unit) :], rows.numbers
+
+
+def _after_header(path: FilePath, header: list[str]) -> Iterator[Lines]:
+    """Yield the lines from the first row of numbers on, in blocks, and leave the last one before it in `header`."""
+    titles, blocks = 0, read_lines(path)
+    for lines in blocks:
+        for row, line in enumerate(lines.text):
+            text = _tidy(line)
+            if text and (titles == MAX_HEADER or not _is_title(text)):
+                yield lines[row:]
+                yield from blocks
+                return
+            titles += bool(text)
+            if line.strip(",; \t"):
+                header[:] = [line]
+
+
+def _tidy(line: str) -> str:
+    """Without its comment. Spreadsheets also quote fields, and pad rows with separators."""
+    return (COMMENT.sub("", line) if "#" in line else line).replace('"', "").rstrip(",; \t").strip()
+
+
+def _tidied(lines: Lines) -> Lines:
+    return Lines(lines.path, list(map(_tidy, lines.text)), lines.numbers)
 
 
 def _is_title(line: str) -> bool:
@@ -109,7 +126,7 @@ def _stamps(rows: Lines, rounded: np.ndarray, unit: str, delimiter: str | None) 
     def refuse(bad: np.ndarray, cause: str) -> None:
         if bad.any():
             row = bad.argmax()
-            raise rows.refusal(row, f"the stamp {inert(rows.text[row].split(delimiter)[0])} {cause}")
+            raise rows.refusal(row, f"the stamp {inert(rows.text[row].lstrip().split(delimiter)[0])} {cause}")
 
     refuse(
         np.abs(rounded) > MAX_NANOSECONDS / 10 ** DIGITS_TO_NANOSECONDS[unit],
@@ -118,6 +135,7 @@ def _stamps(rows: Lines, rounded: np.ndarray, unit: str, delimiter: str | None) 
     )
     if unit == "ns":
         refuse(rounded != np.rint(rounded), "is not a whole number of nanoseconds; TUM files count seconds")
-    text = [row.split(delimiter, 1)[0].rstrip() for row in rows.text]
-    refuse(np.fromiter(map(len, text), int) > MAX_STAMP, f"is longer than {MAX_STAMP} characters")
-    return parse_stamps(np.array(text, "S"), unit)
+    text = [row.split(delimiter, 1)[0].strip() for row in rows.text]
+    lengths = np.fromiter(map(len, text), int, len(text))
+    refuse(lengths > MAX_STAMP, f"is longer than {MAX_STAMP} characters")
+    return parse_stamps(np.array(text, f"S{lengths.max()}"), unit)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import compress
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from ..errors import InputError, LimitError
 
 FilePath = str | os.PathLike[str]
 
-MAX_LINE = 1_000_000  # characters; also the size of the blocks in which a file is read
+MAX_LINE = 1_000_000  # characters
+BLOCK = 250_000  # characters that are read at a time, so that their lines stay in the cache
 ROWS_PER_BLOCK = 8192
 
 
@@ -76,6 +77,16 @@ class Lines:
     def refusal(self, row: int | np.integer, cause: str) -> InputError:
         return refusal(self.path, self.numbers[row], cause)
 
+    def without_comments(self) -> tuple["Lines", list[tuple[int, str]]]:
+        """The lines up to any `#`, and the comments with their line numbers."""
+        if "#" not in "".join(self.text):
+            return self, []
+        text, comments = self.text.copy(), []
+        for row in [row for row, line in enumerate(text) if "#" in line]:
+            text[row], mark, comment = text[row].partition("#")
+            comments.append((self.numbers[row], mark + comment))
+        return Lines(self.path, text, self.numbers), comments
+
     def not_blank(self) -> "Lines":
         if all(map(str.strip, self.text)):
             return self
@@ -87,33 +98,30 @@ class Lines:
         numbers = np.repeat(self.numbers, np.fromiter(map(len, rows), int, len(rows)))
         return Lines(self.path, [field for row in rows for field in row], numbers)
 
-    def parse(
-        self, rule: str, *, tagged: bool = False, ids: int = 0, values: int = 0, delimiter: str | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Read lines of an optional tag, then `ids` whole numbers, then `values` finite numbers.
-
-        None may be blank. `rule` says in words what a line must hold, for the error on a short or long one.
-        """
+    def attempt(
+        self, *, tagged: bool = False, ids: int = 0, values: int = 0, delimiter: str | None = None
+    ) -> tuple[np.ndarray, np.ndarray] | None:
+        """Read lines of an optional tag, then `ids` whole numbers, then `values` finite numbers, if all are such."""
         dtype = np.dtype([("tag", "S1", (int(tagged),)), ("ids", "u8", (ids,)), ("values", "f8", (values,))])
+        try:
+            table = _load(self.text, dtype, delimiter) if any(map(str.strip, self.text)) else np.empty(0, dtype)
+        except ValueError:
+            return None
+        is_whole = len(table) == len(self) and np.isfinite(table["values"]).all()
+        return (table["ids"], table["values"]) if is_whole else None
 
-        def attempt(text: list[str]) -> np.ndarray | None:
-            try:
-                table = _load(text, dtype, delimiter) if text else np.empty(0, dtype)
-            except ValueError:
-                return None
-            return table if np.isfinite(table["values"]).all() else None
-
-        table = attempt(self.text)
-        if table is not None:
-            return table["ids"], table["values"]
+    def parse(self, rule: str, **fields: Any) -> tuple[np.ndarray, np.ndarray]:
+        """As `attempt`, but refuse the first bad line. `rule` says in words what a line must hold."""
+        if parsed := self.attempt(**fields):
+            return parsed
         low, high = 0, len(self)
-        while high - low > 1:  # bisect for the first bad line
+        while high - low > 1:
             middle = (low + high) // 2
-            low, high = (low, middle) if attempt(self.text[low:middle]) is None else (middle, high)
-        raise self.fault(low, rule, tagged=tagged, ids=ids, values=values, delimiter=delimiter)
+            low, high = (middle, high) if self[low:middle].attempt(**fields) else (low, middle)
+        raise self.fault(low, rule, **fields)
 
     def fault(
-        self, row: int, rule: str, *, tagged: bool = False, ids: int = 0, values: int, delimiter: str | None
+        self, row: int, rule: str, *, tagged: bool = False, ids: int = 0, values: int = 0, delimiter: str | None = None
     ) -> InputError:
         """The error that says why one line cannot be parsed."""
         fields = self.text[row].split(delimiter)[tagged:]
@@ -145,9 +153,11 @@ def read_lines(path: FilePath) -> Iterator[Lines]:
     first = 1
     try:
         with open(os.fspath(path), encoding="utf-8-sig", errors="surrogateescape") as file:
-            while block := file.read(MAX_LINE):
+            while block := file.read(BLOCK):
                 block += file.readline(MAX_LINE + 1)
-                text = block.removesuffix("\n").split("\n")
+                text = block.split("\n")
+                if not text[-1]:
+                    text.pop()
                 if len(text[-1]) > MAX_LINE:  # the others lie within the first read
                     where = _place(path, first + len(text) - 1)
                     raise LimitError(f"{where}: the line is longer than the limit of {MAX_LINE:,} characters")
@@ -164,12 +174,15 @@ def read_lines(path: FilePath) -> Iterator[Lines]:
 def format_rows(*tables: np.ndarray, tag: str = "", delimiter: str = " ") -> Iterator[str]:
     """Yield blocks of lines that hold the 2-D tables side by side, in the shortest digits that read back."""
     for start in range(0, len(tables[0]), ROWS_PER_BLOCK):
-        columns = [column for table in tables for column in table[start : start + ROWS_PER_BLOCK].T]
-        count = len(columns[0])
-        # A column that never changes, as most of an information matrix, is formatted once.
-        fields = [[str(c[0].item())] * count if (c == c[0]).all() else map(str, c.tolist()) for c in columns]
-        rows = zip(*([[tag] * count] if tag else []), *fields, strict=True)
-        yield "\n".join(map(delimiter.join, rows)) + "\n"
+        blocks = [table[start : start + ROWS_PER_BLOCK] for table in tables]
+        fields, columns = [tag] if tag else [], []
+        for block in blocks:
+            # A column that never changes, as most of an information matrix, is formatted once.
+            changes = (block != block[0]).any(axis=0)
+            fields += ["%s" if varies else str(first) for varies, first in zip(changes, block[0].tolist(), strict=True)]
+            columns += block.T[changes].tolist()
+        template = (delimiter.join(fields) + "\n") * len(blocks[0])
+        yield template % tuple(chain.from_iterable(zip(*columns, strict=True)))
 
 
 def checked_floats(name: str, array: Any, shape: tuple[int, ...]) -> np.ndarray:

@@ -93,11 +93,11 @@ def read_trajectory(path: FilePath, format: str = "tum", *, time_unit: str | Non
         cause = f"the header gives the quaternion as {' '.join(named)}, but {layout.name} has {' '.join(order)}"
         raise refusal(path, None, f"{cause}; TUM puts w last and EuRoC puts it first")
     _check_stamps(path, table, may_be_seconds=format == "euroc" and time_unit is None and named != order)
-    quaternions = values[:, [4 + order.index(axis) for axis in "xyzw"]]
+    quaternions = values[:, [3 + order.index(axis) for axis in "xyzw"]]
     _check_quaternions(path, quaternions, table.lines, layout)
-    velocities = values[:, 8:11] if values.shape[1] >= 11 else None
-    biases = values[:, 11:] if values.shape[1] == 17 else None
-    return TrajectoryFile(table.stamps, values[:, 1:4], quaternions, velocities, biases, table.lines)
+    velocities = values[:, 7:10] if values.shape[1] >= 10 else None
+    biases = values[:, 10:] if values.shape[1] == 16 else None
+    return TrajectoryFile(table.stamps, values[:, :3], quaternions, velocities, biases, table.lines)
 
 
 def write_trajectory(path: FilePath, trajectory: TrajectoryFile, format: str = "tum") -> None:
@@ -139,7 +139,7 @@ def read_imu(path: FilePath) -> ImuFile:
     if accel and gyro and accel.start() < gyro.start():
         raise refusal(path, None, "the header puts the accelerometer first, but EuRoC has the gyroscope first")
     _check_stamps(path, table, may_be_seconds="[ns]" not in table.header)
-    return ImuFile(table.stamps, table.values[:, 1:4], table.values[:, 4:], table.lines)
+    return ImuFile(table.stamps, table.values[:, :3], table.values[:, 3:], table.lines)
 
 
 def write_imu(path: FilePath, imu: ImuFile) -> None:
