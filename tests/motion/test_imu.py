@@ -52,6 +52,16 @@ def test_increments_and_prediction_are_exact(log, keys, rng):
         assert_allclose(pre.select(k).bias_jacobian, alone.bias_jacobian[0], atol=1e-13)
 
 
+@pytest.mark.parametrize("at", [[0, 3], [1, 2], [0, 1, 2, 3], [-1e-16, 0, 1.5, np.nextafter(3, 4)]])
+def test_repeated_times_at_a_key_and_keys_a_digit_outside(at, rng):
+    times = np.array([0, 0, 0.5, 1, 1, 1, 1, 1, 1, 1.25, 1.5, 1.75, 1.875, 2, 2, 3, 3, 3, 3, 3, 3])
+    gyro, accel = rng.normal(size=(2, len(times), 3))
+    pre = hv.preintegrate(times, gyro=gyro, accel=accel, at=at, **NOISE)
+    ends = [strapdown(SE23.identity(), times, gyro, accel, *at[k : k + 2]) for k in range(len(at) - 1)]
+    assert_allclose(pre.delta.as_matrix(), ends, atol=1e-13)
+    assert pre.dt.tolist() == np.diff(at).tolist()
+
+
 def test_the_bias_jacobian(log):
     times, gyro, accel = log
 
@@ -145,6 +155,12 @@ def test_imu_error_in_a_problem_finds_the_bias(log, m, rng):
     [
         ({"times": [0, 2, 1]}, "times goes from 2.0 to 1.0 at index 2"),
         ({"times": 1403715523912143104 + np.arange(3)}, "must count seconds"),
+        ({"times": [0, np.nan, 2]}, "times has nan at index 1"),
+        ({"times": [0, 1e10, 2]}, "must count seconds"),
+        ({"times": [-np.inf, 1, 2]}, "times has -inf at index 0"),
+        ({"times": []}, r"times has shape \(0,\)"),
+        ({"gyro_density": np.inf}, "gyro_density has inf"),
+        ({"accel_density": -0.5}, "must not be negative"),
         ({"at": [0, 3]}, "the time 3.0 at index 1; it must be from 0.0 to 2.0"),
         ({"at": [1, 1]}, "it must increase"),
         ({"at": [1]}, "at least the two ends"),

@@ -41,7 +41,7 @@ def test_law_27_piecewise_constant_velocity(G, side, rng):
     assert path[-1].approx_equal(X0.plus(dt @ v, side)) == commutes
 
 
-@pytest.mark.parametrize("n", [0, 1, 15, 16, 17, 255, 256, 257, 4097])
+@pytest.mark.parametrize("n", [0, 1, 15, 16, 17, 31, 32, 255, 256, 257, 4097])
 def test_any_number_of_steps(n, rng):
     X0, v = SE2.random(rng=rng), rng.normal(size=(n, 3))
     path = hv.integrate(X0, v, 0.1)
@@ -120,6 +120,21 @@ def test_the_ode_integrator_takes_batches_and_runs_backwards():
 
     path = hv.integrate_ode(spin, hv.SO2.identity(), [0, -0.5, -1], np.array([1.0, 2.0]))
     assert_allclose(path.log()[..., 0], [[0, 0], [0.125, 0.25], [0.5, 1]], atol=1e-15)
+
+
+def test_the_ode_integrator_sees_what_the_velocity_captures_now():
+    for rate in [0.5, 0.25, 2.0], [0.3, 0.7, 0.2]:  # as long as the batch
+        path = hv.integrate_ode(lambda X, t: np.array(rate), SO3.identity(3), [0, 0.5, 1])  # noqa: B023
+        assert_allclose(path[-1].log(), [rate] * 3, atol=1e-14)
+    assert hv.integrate_ode(lambda X, t: [1, 0, 0], SO3.identity(3), [2.0]).shape == (1, 3)
+
+
+def test_the_ode_integrator_can_be_differentiated():
+    def end(v):
+        return hv.integrate_ode(lambda X, t, gain: gain * v, SO3.identity(), [0, 0.5, 1], 2.0)[-1]
+
+    v = np.array([0.1, -0.2, 0.3])
+    assert_allclose(hv.jacobian(end)(v), 2 * SO3.jr(2 * v), atol=1e-14)
 
 
 def test_the_ode_integrator_refuses():

@@ -6,6 +6,7 @@ an interval of length T, a state moves as X ↦ fall(g, T) coast(X, T) Υ. A bia
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from hatvee.groups import SE23, Manifold
 from hatvee.groups.manifold import Array
 from hatvee.groups.rn import Translation
 from hatvee.motion.increments import coast, increments
-from hatvee.motion.times import floats, require_inside, require_order, seconds, to_seconds
+from hatvee.motion.times import floats, ordered_seconds, require_inside, to_seconds
 
 
 class ImuLog(NamedTuple):
@@ -41,7 +42,8 @@ class ImuLog(NamedTuple):
         hatvee.errors.InputError: missing.csv: cannot be read: No such file or directory
         """
         raw = formats.read_imu(file)
-        order = np.argsort(raw.stamps, kind="stable")
+        ordered = (raw.stamps[1:] >= raw.stamps[:-1]).all()
+        order = slice(None) if ordered else np.argsort(raw.stamps, kind="stable")
         return cls(to_seconds(raw.stamps[order]), raw.gyro[order], raw.accel[order], raw.stamps[order])
 
 
@@ -129,20 +131,21 @@ def preintegrate(
     >>> pre.delta.rotation.log()[:, 2]
     array([0.333, 0.667])
     """
-    times = seconds(times, "times")
-    require_order(times, "times", strict=False)
-    at = times[[0, -1]] if at is None else seconds(at, "at")
-    require_order(at, "at", strict=True)
-    require_inside(at, times[0], times[-1], "preintegrate")
+    times = ordered_seconds(times, "times", strict=False)
+    first, last = times.item(0), times.item(-1)
+    at = ordered_seconds(np.array([first, last]) if at is None else at, "at", strict=True)
+    if at.item(0) < first or at.item(-1) > last:
+        require_inside(at, first, last, "preintegrate")
     if len(at) < 2:
         raise InputError(f"at is {at}; it must hold at least the two ends of one interval")
-    rows, count = (len(times), 3), len(at) - 1
-    samples = np.concatenate([_shaped(gyro, "gyro", rows), _shaped(accel, "accel", rows)], axis=1)
-    variances = np.array(_density(gyro_density, "gyro_density") + _density(accel_density, "accel_density")) ** 2
-    bias = np.zeros((count, 6)) + (0 if bias is None else _shaped(_vectors(bias), "bias", (6,), (count, 6)))
+    rows, biases = (len(times), 3), np.zeros((len(at) - 1, 6))
+    gyro, accel = _shaped(gyro, "gyro", rows), _shaped(accel, "accel", rows)
+    densities = np.array(_density(gyro_density, "gyro_density") + _density(accel_density, "accel_density"))
+    if bias is not None:
+        biases[:] = _shaped(_vectors(bias), "bias", (6,), biases.shape)
 
-    delta, cov, bias_jacobian = increments(times, samples, at, bias, variances)
-    return Preintegrated(SE23._of(delta), at[1:] - at[:-1], cov, bias, bias_jacobian)
+    delta, dt, cov, bias_jacobian = increments(times, gyro, accel, at, biases, densities)
+    return Preintegrated(SE23._of(delta), dt, cov, biases, bias_jacobian)
 
 
 def _vectors(bias: Any) -> Array:
@@ -160,8 +163,9 @@ def _shaped(value: Array, name: str, *shapes: tuple[int, ...]) -> np.ndarray:
 
 
 def _density(value: Array, name: str) -> list[float]:
+    if isinstance(value, float) and 0 <= value < math.inf:
+        return [value] * 3
     density = _shaped(value, name, (), (3,))
-    axes = density.tolist() if density.ndim else [float(density)] * 3
-    if min(axes) < 0:
+    if density.min() < 0:
         raise InputError(f"{name} is {density}; it must not be negative")
-    return axes
+    return np.full(3, density).tolist()

@@ -17,36 +17,54 @@ from hatvee.motion.scan import Scan
 from hatvee.tracing import Formula, formula
 
 BLOCK = 4  # samples
+_INTERVAL = (8,)  # its two ends and its bias
 
 
 def increments(
-    times: np.ndarray, samples: np.ndarray, at: np.ndarray, bias: np.ndarray, variances: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The params, covariance and bias Jacobian of each interval between the key times `at`."""
-    start = np.maximum(times.searchsorted(at[:-1], "right") - 1, 0)
-    lengths = np.maximum(times.searchsorted(at[1:]) - start, 1)
-    size = BLOCK if lengths.max() > 1 else 1
-    counts = -(-lengths // size)
-    last = counts.cumsum() - 1  # of each interval's blocks
-    first = last + 1 - counts
-    interval = np.arange(len(counts)).repeat(counts)  # of each block
-    index = ((start - size * first)[interval] + size * np.arange(len(interval)))[:, None] + np.arange(size + 1)
-    begin, end = at[interval, None], at[interval + 1, None]
-    edges = np.minimum(np.maximum(times.take(index, mode="clip"), begin), end) - end
-    blocks = samples.take(index[:, :-1], axis=0, mode="clip"), edges, bias.take(interval, axis=0)
+    times: np.ndarray, gyro: np.ndarray, accel: np.ndarray, at: np.ndarray, bias: np.ndarray, densities: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """The params, duration, covariance and bias Jacobian of each interval between the key times `at`."""
+    samples, intervals = _sample.call(times, gyro, accel), _interval.call(at[:-1], at[1:], bias)
+    if len(intervals) == 1:  # no runs of blocks to tell apart
+        start, stop = times[1:-1].searchsorted(at, "right").tolist()
+        index, size = np.arange(start, stop + 1, BLOCK), BLOCK
+        after, sums = _blocks(samples, index, size, intervals[0], densities)
+        return _finish.call(after[-1:], np.add.reduce(sums), intervals)
 
-    # The increment from its interval's start up to each block. An interval's last block starts the product afresh.
-    block_increment, block_sums = _kernels(size)
-    items = block_increment(*blocks)
-    tails, items[last] = items[last], _RESTART
-    before = _scan(_RESTART, items)[:-1]
-    return _finish(before[last], tails, _totals(block_sums(before, *blocks, variances), first, counts))
+    start, stop = times[1:-1].searchsorted(at[:-1], "right"), times[1:-1].searchsorted(at[1:])
+    size = BLOCK if (stop > start).any() else 1
+    counts = (stop - start) // size + 1  # of each interval's blocks
+    ends = counts.cumsum()
+    firsts = ends - counts
+    index = (start - size * firsts).repeat(counts) + np.arange(0, size * ends[-1], size)
+    after, sums = _blocks(samples, index, size, intervals.repeat(counts, axis=0), densities)
+    return _finish.call(after.take(ends, axis=0), _totals(sums, firsts, counts), intervals)
+
+
+def _blocks(
+    samples: np.ndarray, index: np.ndarray, size: int, intervals: np.ndarray, densities: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The running increments, and the sums, of the blocks that start at the samples `index`."""
+    window, block_increment, block_sums = _kernels(size)
+    blocks = samples.take(index[:, None] + window, axis=0, mode="clip")
+    running = _scan(_NOTHING, block_increment.call(blocks, intervals))
+    return running, block_sums.call(running[:-1], blocks, intervals, densities)
 
 
 @cache
-def _kernels(size: int) -> tuple[Formula, Formula]:
-    block = (size, 6), (size + 1,), (6,)  # the samples, their edges in seconds from the interval's end, the bias
-    return Formula(_block_increment, *block), Formula(_block_sums, _ITEM, *block, (6,))
+def _kernels(size: int) -> tuple[np.ndarray, Formula, Formula]:
+    block = (size + 1, 7), _INTERVAL  # the time of the next sample ends a block
+    return np.arange(size + 1), Formula(_block_increment, *block), Formula(_block_sums, _ITEM, *block, (6,))
+
+
+@formula((), (3,), (3,))
+def _sample(time: Array, gyro: Array, accel: Array) -> Array:
+    return np.hstack([time, gyro, accel])
+
+
+@formula((), (), (6,))
+def _interval(begin: Array, end: Array, bias: Array) -> Array:
+    return np.hstack([begin, end, bias])
 
 
 def _totals(rows: np.ndarray, first: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -83,12 +101,12 @@ def _increment(impulse: Array, dt: Array) -> SE23:
 # An item of the scan is an increment's params, its duration, and whether it forgets all that came before.
 
 _ITEM = (SE23.param_size + 2,)
-_RESTART = np.append(SE23._identity(), [0, 1])
+_NOTHING = np.append(SE23._identity(), [0, 0])
 _LOWER = np.tril_indices(9)
 
 
-def _item(delta: SE23, dt: Array) -> Array:
-    return np.hstack([delta.params, dt, 0.0])
+def _item(impulse: Array, dt: Array) -> Array:
+    return np.hstack([_increment(impulse, dt).params, dt, 0.0])
 
 
 def _delta(item: Array) -> SE23:
@@ -104,25 +122,35 @@ def _join(a: Array, b: Array) -> Array:
 _scan = Scan(_join, *_ITEM)
 
 
-def _pieces(samples: Array, edges: Array, bias: Array) -> list[tuple[Array, Array]]:
-    return [((sample - bias) * dt, dt) for sample, dt in zip(samples, edges[1:] - edges[:-1], strict=True)]
+def _pieces(samples: Array, interval: Array) -> list[tuple[Array, Array, Array]]:
+    """Each sample's impulse and duration within the interval, and the time that remains after it."""
+    begin, end, bias = interval[0], interval[1], interval[2:]
+    edges = np.minimum(np.maximum(samples[:, 0], begin), end) - end
+    steps = zip(samples[:-1, 1:], edges[1:] - edges[:-1], -edges[1:], strict=True)
+    return [((sample - bias) * dt, dt, remaining) for sample, dt, remaining in steps]
 
 
-def _block_increment(samples: Array, edges: Array, bias: Array) -> Array:
-    return reduce(_join, [_item(_increment(*piece), piece[1]) for piece in _pieces(samples, edges, bias)])
+def _opens(samples: Array, interval: Array) -> Array:
+    return samples[0, 0] <= interval[0]
+
+
+def _block_increment(samples: Array, interval: Array) -> Array:
+    item = reduce(_join, [_item(impulse, dt) for impulse, dt, _ in _pieces(samples, interval)])
+    return np.hstack([item[:-1], np.where(_opens(samples, interval), 1.0, 0.0)])
 
 
 # The uncertainty. On the left, an error in one sample reaches the end untouched by those after it, so errors add.
 
 
-def _block_sums(before: Array, samples: Array, edges: Array, bias: Array, variances: Array) -> Array:
+def _block_sums(before: Array, samples: Array, interval: Array, densities: Array) -> Array:
     """A block's share of the left covariance, as its lower triangle, and of the left bias Jacobian."""
-    pieces = _pieces(samples, edges, bias)
-    starts = accumulate([_item(_increment(*piece), piece[1]) for piece in pieces], _join, initial=before)
+    pieces, variances = _pieces(samples, interval), densities**2
+    before = np.where(_opens(samples, interval), _NOTHING, before)
+    starts = accumulate([_item(impulse, dt) for impulse, dt, _ in pieces], _join, initial=before)
     cov: Array = np.zeros((9, 9))
     bias_jacobian: Array = np.zeros((9, 6))
-    for (impulse, dt), start, end in zip(pieces, starts, edges[1:], strict=False):
-        M = _sensitivity(impulse, dt, _delta(start), -end)
+    for (impulse, dt, remaining), start in zip(pieces, starts, strict=False):
+        M = _sensitivity(impulse, dt, _delta(start), remaining)
         cov = cov + (M * (variances * dt)) @ M.T
         bias_jacobian = bias_jacobian - M * dt
         # White noise also varies within a sample, which moves the position alone: dt³/3, not a held value's dt³/4.
@@ -138,12 +166,12 @@ def _sensitivity(impulse: Array, dt: Array, start: SE23, remaining: Array) -> Ar
     return np.vstack([rho + nu * remaining, theta, nu])
 
 
-@formula(_ITEM, _ITEM, (len(_LOWER[0]) + 9 * 6,))
-def _finish(before: Array, tail: Array, sums: Array) -> tuple[Array, Array, Array]:
-    """An interval's increment, with its covariance and bias Jacobian moved to the right."""
+@formula(_ITEM, (len(_LOWER[0]) + 9 * 6,), _INTERVAL)
+def _finish(item: Array, sums: Array, interval: Array) -> tuple[Array, ...]:
+    """An interval's increment and duration, with its covariance and bias Jacobian moved to the right."""
     places = np.zeros((9, 9), int)
     places[_LOWER] = places.T[_LOWER] = np.arange(len(_LOWER[0]))
-    delta = _delta(_join(before, tail))
+    delta = _delta(item)
     A = delta.inverse().adjoint()
     cov = (A @ sums[places] @ A.T)[_LOWER][places]
-    return delta.params, cov, A @ sums[len(_LOWER[0]) :].reshape(9, 6)
+    return delta.params, interval[1] - interval[0], cov, A @ sums[len(_LOWER[0]) :].reshape(9, 6)

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
+from itertools import pairwise
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from hatvee.calculus import Compiled, Scalar
-from hatvee.calculus.arguments import Parameter, parameters
+from hatvee.calculus.arguments import Parameter, flatten, parameters
 from hatvee.errors import InputError
 from hatvee.groups import Group, Manifold, Side
 from hatvee.groups.manifold import Array, M, array, is_right
 from hatvee.motion.scan import Scan
 from hatvee.motion.times import seconds
-from hatvee.tracing import Formula, as_array, finite_only, namespace, number
+from hatvee.tracing import Formula, as_array, finite_only, libraries, namespace, number
 
 G = TypeVar("G", bound=Group)
 
@@ -53,26 +54,30 @@ def integrate(X0: G, velocities: Array, dt: Array, side: Side = "right") -> G:
     group = group_of(X0, "X0")
     step, scan = _integrator(group, is_right(side))
     velocities, dt = array(velocities, "integrate"), as_array(dt, "integrate")
-    if velocities.ndim < 2 or velocities.shape[-1] != group.dof:
+    shape = velocities.shape
+    if len(shape) < 2 or shape[-1] != group.dof:
         raise InputError(
-            f"the velocities have shape {tuple(velocities.shape)}; for {group} it must be (n, {group.dof}), "
+            f"the velocities have shape {tuple(shape)}; for {group} it must be (n, {group.dof}), "
             f"or (n, *batch, {group.dof})"
         )
-    count, *own, _ = velocities.shape
-    if (shape := tuple(getattr(dt, "shape", ()))) not in ((), (count,)):
-        raise InputError(f"dt has shape {shape}; it must be a number, or ({count},) with one for each step")
+    count, own = shape[0], tuple(shape[1:-1])
+    if type(dt) is not float and dt.shape:
+        if dt.shape != (count,):
+            raise InputError(
+                f"dt has shape {tuple(dt.shape)}; it must be a number, or ({count},) with one for each step"
+            )
+        dt = dt.reshape((count, *[1] * len(own)))
+    if not own and not X0.shape:
+        return X0._of(scan(X0._data, step.call(velocities, dt)))
+
     try:
-        batch = np.broadcast_shapes(X0.shape, tuple(own)) if own else X0.shape
+        batch = np.broadcast_shapes(X0.shape, own)
     except ValueError:
         raise InputError(
-            f"X0 has the batch shape {X0.shape} and the velocities {tuple(own)}; these must broadcast, "
+            f"X0 has the batch shape {X0.shape} and the velocities {own}; these must broadcast, "
             "and time is the velocities' first axis"
         ) from None
-
-    steps = group._of(step.call(velocities, dt.reshape((count, *[1] * len(own))) if shape else dt))
-    if not batch:
-        return X0._of(scan(X0.params, steps.params))
-    width = math.prod(batch)
+    width, steps = math.prod(batch), group._of(step.call(velocities, dt))
     steps = steps.reshape(count, *[1] * (len(batch) - len(own)), *own).broadcast_to((count, *batch))
     starts, items = X0.broadcast_to(batch).reshape(width).params, steps.reshape(count, width).params
     path = scan(starts, namespace(items).swapaxes(items, 0, 1))
@@ -100,35 +105,51 @@ def integrate_ode(velocity: Callable[..., Array], X0: G, times: Array, *args: An
         X0 = X0.astype(np.float64)  # or the times would be rounded to float32 too
     is_right(side)
 
-    def advance(X: G, t: Array, h: Array, *args: Any) -> G:
-        """The commutator-free method of Celledoni, Marthinsen and Owren. On Rⁿ it is the classic Runge-Kutta."""
+    def slope(X: G, tau: Array, t: Array, *args: Any) -> Array:
+        v = number(velocity(X.plus(tau, side), t, *args))
+        if v.shape != (group.dof,):
+            raise InputError(f"the velocity has shape {v.shape}; for {group} it must be ({group.dof},)")
+        return v
 
-        def slope(Y: G, t: Array) -> Array:
-            v = number(velocity(Y, t, *args))
-            if v.shape != (group.dof,):
-                raise InputError(f"the velocity has shape {v.shape}; for {group} it must be ({group.dof},)")
-            return h * v
+    own = [Parameter("X0", None), Parameter("tau", 1), Parameter("t", 0)]
+    arrays: list[Any] = []
+    layouts = tuple([flatten(arg, arrays) for arg in (X0, np.zeros(group.dof), 0.0, *args)])
+    compiled = Compiled(slope, own + parameters(velocity, 2 + len(args))[2:])
+    formula, captured, _ = libraries.eagerly(Compiled.plan, compiled, layouts)
+    advance, rest = libraries.eagerly(_stepper, formula, group, side), (*arrays[3:], *captured)
 
-        k1 = slope(X, t)
-        halfway = X.plus(k1 / 2, side)
-        k2 = slope(halfway, t + h / 2)
-        k3 = slope(X.plus(k2 / 2, side), t + h / 2)
-        k4 = slope(halfway.plus(k3 - k1 / 2, side), t + h)
-        middle = (k2 + k3) / 6
-        return X.plus(k1 / 4 + middle - k4 / 12, side).plus(k4 / 4 + middle - k1 / 12, side)
-
-    own = [Parameter("X0", None), Parameter("t", 0), Parameter("h", 0)]
-    compiled = Compiled(advance, own + parameters(velocity, 2 + len(args))[2:])
-    states = [X0]
-    for start, end in zip(instants, instants[1:], strict=False):
-        states.append(compiled(states[-1], start, end - start, *args))
-    path = X0.stack([X0.broadcast_to(states[-1].shape), *states[1:]])
+    # Each step needs the one before, so this is a loop, with one native call to a turn.
+    state = X0.params
+    states = [state := advance.call(state, start, end - start, *rest) for start, end in pairwise(instants)]
+    states.insert(0, X0.broadcast_to(X0._of(state).shape).params)
+    path = X0._of(namespace(state).concatenate(states).reshape((len(states), *state.shape)))
     if type(path.params) is np.ndarray and not (finite := np.isfinite(path.params)).all():
         raise InputError(
             f"the state is not finite at t = {instants[np.argwhere(~finite)[0, 0]]}; "
             "the velocity must be finite, and the steps short enough to be stable"
         )
     return path
+
+
+@lru_cache(maxsize=256)
+def _stepper(slope: Formula, group: type[Group], side: Side) -> Formula:
+    """The commutator-free method of Celledoni, Marthinsen and Owren. On Rⁿ it is the classic Runge-Kutta.
+
+    `slope(X, τ, t, *rest)` is the velocity at X ⊕ τ.
+    """
+
+    def advance(params: Array, t: Array, h: Array, *rest: Array) -> Array:
+        X = group._of(params)
+        k1 = h * slope(params, np.zeros(group.dof), t, *rest)
+        k2 = h * slope(params, k1 / 2, t + h / 2, *rest)
+        k3 = h * slope(params, k2 / 2, t + h / 2, *rest)
+        k4 = h * slope(X.plus(k1 / 2, side).params, k3 - k1 / 2, t + h, *rest)
+        middle = (k2 + k3) / 6
+        return X.plus(k1 / 4 + middle - k4 / 12, side).plus(k4 / 4 + middle - k1 / 12, side).params
+
+    stepper = Formula(advance, (group.param_size,), (), (), *slope.shapes[3:], name="integrate_ode")
+    stepper.recorded = True  # the captured numbers come last here too
+    return stepper
 
 
 def batch_of(X: G | Sequence[G], name: str) -> G:

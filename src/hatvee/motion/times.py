@@ -11,14 +11,23 @@ import numpy as np
 from hatvee.errors import InputError, first_index, place
 from hatvee.formats.stamps import MAX_NANOSECONDS
 from hatvee.tracing import Formula, as_array, step
+from hatvee.tracing.conversion import FLOAT64
 
 SECOND = 10**9  # nanoseconds
+MAX_SECONDS = MAX_NANOSECONDS / SECOND
+
+
+def reals(value: Any, name: str) -> np.ndarray:
+    """An argument as a float64 NumPy array."""
+    if type(value) is np.ndarray and value.dtype is FLOAT64:
+        return value
+    return np.asarray(as_array(value, name), np.float64)
 
 
 def floats(value: Any, name: str) -> np.ndarray:
     """An argument as a float64 NumPy array of finite numbers."""
-    array = np.asarray(as_array(value, name), np.float64)
-    if not (finite := np.isfinite(array)).all():
+    array = reals(value, name)
+    if not _all(finite := np.isfinite(array)):
         raise InputError(f"{name} has {_first(array, ~finite)}; every number must be finite")
     return array
 
@@ -26,7 +35,7 @@ def floats(value: Any, name: str) -> np.ndarray:
 def number(value: Any, name: str, positive: bool = False) -> float:
     """An argument as one finite number."""
     array = floats(value, name)
-    if array.ndim or (positive and array <= 0):
+    if array.ndim or (positive and float(array) <= 0):
         raise InputError(f"{name} is {value!r:.80}; it must be one number{' above 0' * positive}")
     return float(array)
 
@@ -36,17 +45,21 @@ def seconds(value: Any, name: str) -> np.ndarray:
     times = floats(value, name)
     if times.ndim != 1 or not times.size:
         raise InputError(f"{name} has shape {times.shape}; it must have shape (n,), with n > 0")
-    if (far := abs(times) > MAX_NANOSECONDS / SECOND).any():
-        raise InputError(f"{name} has {_first(times, far)}, over 291 years from zero; it must count seconds")
+    if not _all(near := abs(times) <= MAX_SECONDS):
+        raise InputError(f"{name} has {_first(times, ~near)}, over 291 years from zero; it must count seconds")
     return times
 
 
-def require_order(times: np.ndarray, name: str, strict: bool) -> None:
-    wrong = times[1:] <= times[:-1] if strict else times[1:] < times[:-1]
-    if wrong.any():
-        k = wrong.argmax()
-        rule = "increase" if strict else "not decrease"
+def ordered_seconds(value: Any, name: str, strict: bool) -> np.ndarray:
+    """As `seconds`, in order. Order vouches for all the times but the two ends."""
+    times = reals(value, name)
+    if times.ndim != 1 or not times.size or not (times.item(0) >= -MAX_SECONDS and times.item(-1) <= MAX_SECONDS):
+        seconds(times, name)
+    if not _all(onward := times[1:] > times[:-1] if strict else times[1:] >= times[:-1]):
+        seconds(times, name)
+        k, rule = onward.argmin(), "increase" if strict else "not decrease"
         raise InputError(f"{name} goes from {times[k]} to {times[k + 1]} at index {k + 1}; it must {rule}")
+    return times
 
 
 def require_inside(t: np.ndarray, start: float, end: float, name: str) -> None:
@@ -59,7 +72,7 @@ def require_inside(t: np.ndarray, start: float, end: float, name: str) -> None:
         )
     slack = math.ulp(size)
     inside = (t >= np.float64(start - slack)) & (t <= np.float64(end + slack))
-    if not inside.all():
+    if not _all(inside):
         raise InputError(
             f"{name} got the time {_first(t, ~inside)}; it must be from {start} to {end}, since nothing is extrapolated"
         )
@@ -80,6 +93,11 @@ def to_stamps(times: np.ndarray) -> np.ndarray:
 def lookup(rows: Callable[[np.ndarray], np.ndarray], size: int) -> Formula:
     """`rows(t)`, of shape `(*t.shape, size)`, for a traced t. It runs at every evaluation, and is flat in t."""
     return Formula(lambda t: step(rows, (size,), t), (), name="lookup", pullback=lambda c, row, t: (np.zeros_like(t),))
+
+
+def _all(holds: np.ndarray) -> bool:
+    """On a short array this takes a third of the time of `all`."""
+    return b"\0" not in holds.tobytes()
 
 
 def _first(array: np.ndarray, chosen: np.ndarray) -> str:
