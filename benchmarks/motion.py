@@ -19,7 +19,7 @@ def integration():
     def products(w):
         return np.multiply.accumulate(quaternion.from_rotation_vector(w * 0.01))
 
-    for n in 10, 3000, 300_000:
+    for n in 10, 30, 3000, 300_000:
         w = rng.standard_normal((n, 3))
         ours = Call(partial(hv.integrate, SO3.identity(), w, 0.01), lambda path: path[1:].as_matrix())
         peers = {"numpy-quaternion": Call(partial(products, w), quaternion.as_rotation_matrix)}
@@ -34,12 +34,12 @@ def integration():
             [w * a + y * c - z * b, w * b + z * a - x * c, w * c + x * b - y * a, -x * a - y * b - z * c]
         )
 
-    ours = Call(
-        partial(hv.integrate_ode, velocity, SO3.identity(), np.linspace(0, 10, 1001)), lambda path: path[-1].as_matrix()
-    )
-    solve = partial(solve_ivp, rate, (0, 10), [0, 0, 0, 1.0], "DOP853", rtol=1e-10, atol=1e-10)
-    theirs = Call(solve, lambda result: Rotation.from_quat(result.y[:, -1]).as_matrix())
-    yield compare("integrate_ode SO3, 1,000 steps", ours, {"SciPy DOP853": theirs}, 1e-8)
+    for n in 10, 1000:
+        run = partial(hv.integrate_ode, velocity, SO3.identity(), 0.01 * np.arange(n + 1))
+        solve = partial(solve_ivp, rate, (0, 0.01 * n), [0, 0, 0, 1.0], "DOP853", rtol=1e-10, atol=1e-10)
+        ours = Call(run, lambda path: path[-1].as_matrix())
+        theirs = Call(solve, lambda result: Rotation.from_quat(result.y[:, -1]).as_matrix())
+        yield compare(f"integrate_ode SO3, {n:,} steps", ours, {"SciPy DOP853": theirs}, 1e-8)
 
 
 def interpolation():
@@ -73,11 +73,27 @@ def curves(n, m):
         )
 
 
+def prediction(m):
+    """The body does not turn, so that the two preintegrate alike."""
+    gyro, accel, gravity = np.zeros((m + 1, 3)), rng.standard_normal((m + 1, 3)), np.array([0, 0, -9.81])
+    t = 0.1 * np.arange(m + 1)
+    pre = hv.preintegrate(t, gyro=gyro, accel=accel, at=t, gyro_density=1e-3, accel_density=1e-3)
+    params, state, bias = gtsam.PreintegrationParams(gravity), gtsam.NavState(), gtsam.imuBias.ConstantBias()
+    intervals = [gtsam.PreintegratedImuMeasurements(params) for _ in range(m)]
+    for interval, a, w in zip(intervals, accel, gyro, strict=False):
+        interval.integrateMeasurement(a, w, 0.1)
+
+    ours = Call(partial(pre.predict, hv.SE23.identity(), gravity), lambda X: X.translation)
+    theirs = Call(lambda: [one.predict(state, bias) for one in intervals], lambda ends: [X.position() for X in ends])
+    return compare(f"Preintegrated.predict, {m:,}", ours, {"GTSAM": theirs})
+
+
 def paths():
     yield from integration()
     yield from interpolation()
     yield from curves(30, 1)
     yield from curves(3000, 30_000)
+    yield from map(prediction, (1, 1000))
 
 
 def preintegration(n, every):
@@ -108,7 +124,7 @@ def preintegration(n, every):
 
 
 def imu():
-    for n, every in (17_000, 10), (17_000, 200), (200, 200), (20, 20):
+    for n, every in (17_000, 10), (17_000, 200), (200, 200), (200, 20), (20, 20):
         yield preintegration(n, every)
 
 

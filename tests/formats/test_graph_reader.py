@@ -56,6 +56,7 @@ def test_blocks_do_not_show(read, monkeypatch):
     monkeypatch.setattr(text, "BLOCK", 40)
     split = read(CLEAN * 5)
     assert contents(split) == contents(whole)
+    assert split.edges[0].information.flags.c_contiguous  # as the solver's kernels read it
     assert split.edges[1].lines.tolist() == [4, 9, 14, 19, 24]
     assert split.edges[1].positions.tolist() == [1, 3, 5, 7, 9]
 

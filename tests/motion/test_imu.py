@@ -29,7 +29,7 @@ def strapdown(X, times, gyro, accel, start, end, gravity=(0, 0, 0)):
     return M
 
 
-@pytest.mark.parametrize("keys", ["whole", "samples", "between", "dense", "pairs"])
+@pytest.mark.parametrize("keys", ["whole", "samples", "between", "dense", "pairs", "short"])
 def test_increments_and_prediction_are_exact(log, keys, rng):
     times, gyro, accel = log
     at = {
@@ -38,6 +38,7 @@ def test_increments_and_prediction_are_exact(log, keys, rng):
         "between": np.sort(rng.uniform(times[3], times[-5], 9)),
         "dense": np.linspace(times[0], times[9], 60),
         "pairs": times[[0, 2, 3, 12, 17]],
+        "short": times[np.cumsum([0] + [1, 9, 2, 6, 3] * 5)],
     }[keys]
     bias, X = rng.normal(size=(len(at) - 1, 6)), SE23.random(rng=rng)
     pre = hv.preintegrate(times, gyro=gyro, accel=accel, at=at, bias=bias, **NOISE)

@@ -93,7 +93,7 @@ def read_trajectory(path: FilePath, format: str = "tum", *, time_unit: str | Non
         cause = f"the header gives the quaternion as {' '.join(named)}, but {layout.name} has {' '.join(order)}"
         raise refusal(path, None, f"{cause}; TUM puts w last and EuRoC puts it first")
     _check_stamps(path, table, may_be_seconds=format == "euroc" and time_unit is None and named != order)
-    quaternions = values[:, [3 + order.index(axis) for axis in "xyzw"]]
+    quaternions = values.take([3 + order.index(axis) for axis in "xyzw"], axis=1)
     _check_quaternions(path, quaternions, table.lines, layout)
     velocities = values[:, 7:10] if values.shape[1] >= 10 else None
     biases = values[:, 10:] if values.shape[1] == 16 else None

@@ -32,9 +32,9 @@ def increments(
         return _finish.call(after[-1:], np.add.reduce(sums), intervals)
 
     start, stop = times[1:-1].searchsorted(at[:-1], "right"), times[1:-1].searchsorted(at[1:])
-    size = BLOCK if (stop > start).any() else 1
+    size = BLOCK if np.count_nonzero(stop - start) else 1
     counts = (stop - start) // size + 1  # of each interval's blocks
-    ends = counts.cumsum()
+    ends = np.add.accumulate(counts)
     firsts = ends - counts
     index = (start - size * firsts).repeat(counts) + np.arange(0, size * ends[-1], size)
     after, sums = _blocks(samples, index, size, intervals.repeat(counts, axis=0), densities)
@@ -68,8 +68,8 @@ def _interval(begin: Array, end: Array, bias: Array) -> Array:
 
 
 def _totals(rows: np.ndarray, first: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The sum of each run of rows. `reduceat` pays for every run and column, so short runs go rank by rank."""
-    if (longest := counts.max()) > 3:
+    """The sum of each run of rows. `reduceat` pays for every run and column, so many short runs go rank by rank."""
+    if len(counts) < 20 or (longest := counts.max()) > 3:
         return np.add.reduceat(rows, first)
     totals = rows.take(first, axis=0) if longest > 1 else rows
     for rank in range(1, longest):
