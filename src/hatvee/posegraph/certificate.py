@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from hatvee.errors import InputError
+from hatvee.posegraph.guess import ChordalGuess
 from hatvee.posegraph.network import GraphProblem, Network, State
 from hatvee.posegraph.objectives import edge, log_error, rotation, translation_size
 from hatvee.posegraph.relaxation import Relaxation
-from hatvee.posegraph.start import chordal_guess
 
 GAP = 1e-4  # the part of the cost within which the gap counts as closed
 EXACT = 1e-6  # the misfit, in radians and in median lengths of an edge, within which an edge is met
@@ -56,7 +56,7 @@ def check(network: Network, state: State, start: State) -> Certificate:
         i, j = network.ids[[relaxation.stand_in[moved][0], moved.argmax()]]
         raise InputError(f"poses {i} and {j} are fixed, but the given poses have moved one against the other")
     lower = relaxation.bound(rotation(X).as_matrix().mT).lower
-    cost = GraphProblem(replace(network, objective="chordal"), state).at(state).cost
+    cost = GraphProblem(replace(network, objective="chordal"), state).at_start().cost
     return _judged(network, state, cost, lower, "These poses are not shown to be the best")
 
 
@@ -80,7 +80,7 @@ def climb(network: Network, state: State) -> tuple[Certificate, bool]:
         if not products or (higher := relaxation.escape(Y)) is None:
             break
         Y = relaxation.minimize(higher, products)
-        solution = problem.solve(chordal_guess(network, state, relaxation.rounded(Y, R)))
+        solution = problem.solve(ChordalGuess(network)(state, relaxation.rounded(Y, R)))
         best = solution if solution.cost < (1 - GAP / 100) * best.cost else best
     return _judged(network, problem.state(best), best.cost, lower, doubt), best is not first
 
@@ -91,7 +91,7 @@ def other_starts(network: Network, state: State) -> Iterator[State]:
     Y = relaxation.lifted(R.as_matrix().mT, np.random.default_rng(0))
     for _ in range(SEARCHES):
         Y = relaxation.minimize(Y, SEARCH)
-        yield chordal_guess(network, state, relaxation.rounded(Y, R))
+        yield ChordalGuess(network)(state, relaxation.rounded(Y, R))
 
 
 def _is_closed(cost: float, lower: float) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from hatvee.errors import InputError
 from hatvee.formats import FilePath, GraphFile, Records, read_graph, to_g2o_units, write_graph
 from hatvee.groups import SE2, SE3, SO3
-from hatvee.posegraph.network import Measurements, Network, State, joined
+from hatvee.posegraph.network import Measurements, Network, State, joined, unrepeated
 
 TAGS: dict[Any, dict[Any, str]] = {
     SE2: {"edge": "EDGE_SE2", "prior": "EDGE_PRIOR_SE2", "position": "EDGE_PRIOR_SE2_XY", "sighting": "EDGE_SE2_XY"},
@@ -44,7 +44,7 @@ def measurements(file: GraphFile, records: Records) -> Measurements:
     if kind in ("prior", "sighting"):
         offset = elements(file.offsets(records)) if group is SE3 else group.identity(len(ids))
     trusted = ids.max(axis=1) - ids.min(axis=1) == 1 if kind == "edge" else np.ones(len(ids), bool)
-    return Measurements(kind, ids, value, offset, records.information, records.positions, trusted)
+    return Measurements(kind, ids, value, offset, unrepeated(records.information), records.positions, trusted)
 
 
 @dataclass(frozen=True)

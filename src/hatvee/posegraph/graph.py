@@ -16,12 +16,12 @@ from hatvee.groups import SE2, SE3, Group
 from hatvee.posegraph import files
 from hatvee.posegraph.certificate import Certificate, check
 from hatvee.posegraph.ids import NO_IDS, places, read_ids
-from hatvee.posegraph.network import Measurements, Network, State, joined
+from hatvee.posegraph.network import Measurements, Network, State, joined, unrepeated
 from hatvee.posegraph.objectives import ERRORS, has_chordal, translation_size
 from hatvee.posegraph.result import G, PoseGraphResult
 from hatvee.posegraph.solving import Solve
 from hatvee.posegraph.start import filled
-from hatvee.solver.noise import noise_root
+from hatvee.solver.noise import as_matrix, noise_root
 from hatvee.solver.variables import read_value
 
 
@@ -206,6 +206,7 @@ class PoseGraph(Generic[G]):
         W = _information(f"{kind}s", batch, value.dof if is_element else values.shape[1], noise)
         if self.objective == "g2o" and W.shape[-1] == 6:
             W = to_g2o_units(W)
+        W = np.broadcast_to(W, (count, *W.shape)) if W.ndim == 2 else unrepeated(_spread("the noise", W, batch, 2))
         ids = np.column_stack([end.ravel() for end in ends])
         self._ids = self._named({"pose": ids[:, 0], "landmark": ids[:, 1]} if kind == "sighting" else {"pose": ids})
         if count:
@@ -264,9 +265,9 @@ def _spread(name: str, array: np.ndarray, batch: tuple[int, ...], rank: int) -> 
 def _information(name: str, batch: tuple[int, ...], m: int, noise: dict[str, Any]) -> np.ndarray:
     if unknown := noise.keys() - {"sigma", "covariance", "information"}:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}; give sigma, covariance or information")
-    root, shape = noise_root(name, batch, m, **noise)
-    W = root[..., None] ** 2 * np.eye(m) if len(shape) == 1 else root.mT @ root
+    R = as_matrix(noise_root(name, batch, m, **noise), m)
+    W = R.mT @ R
     if noise.get("information") is not None and np.shape(noise["information"])[-2:] == (m, m):
         given = np.asarray(noise["information"], float)  # its digits are kept, unless rounding had to be removed
         W = np.where(np.isclose(W, given, rtol=1e-13, atol=0), (given + given.mT) / 2, W)
-    return _spread("the noise", W, batch, 2)
+    return W

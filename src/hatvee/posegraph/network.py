@@ -48,6 +48,13 @@ def join(fields: Sequence[Any]) -> Any:
     return first.concatenate(fields) if isinstance(first, Group) else np.concatenate(fields)
 
 
+def unrepeated(information: np.ndarray) -> np.ndarray:
+    """The same matrices. If all are equal, one is kept and broadcast, which saves time and memory in a solve."""
+    if len(information) and (information[-1] == information[0]).all() and (information == information[0]).all():
+        return np.broadcast_to(information[0].copy(), information.shape)
+    return information
+
+
 class State(NamedTuple):
     """A value for each node."""
 
@@ -163,8 +170,11 @@ class GraphProblem:
         initial = {self.poses: state.poses} | ({self.points: state.points} if self.points else {})
         return self.problem.solve(initial, **options)
 
+    def at_start(self) -> Solution:
+        """The cost, residuals and covariances at the state that this was made with."""
+        return self.problem.solve(max_iterations=0)
+
     def at(self, state: State) -> Solution:
-        """The cost, residuals and covariances at this state."""
         return self.solve(state, max_iterations=0)
 
     def state(self, solution: Solution) -> State:

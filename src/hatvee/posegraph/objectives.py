@@ -36,18 +36,22 @@ def chordal_error(E: Any) -> Any:
 ERRORS = {"g2o": g2o_error, "log": log_error, "chordal": chordal_error}
 
 
+@jit
 def edge(Xi: Any, Xj: Any, Z: Any, error: Callable[[Any], Any]) -> Any:
     return error(Z.between(Xi.between(Xj)))
 
 
+@jit
 def prior(X: Any, Z: Any, S: Any, error: Callable[[Any], Any]) -> Any:
     return error(Z.between(X @ S))
 
 
+@jit
 def position(X: Any, z: Vector) -> Any:
     return X.translation - z
 
 
+@jit
 def sighting(X: Any, point: Vector, z: Vector, S: Any) -> Any:
     return S.rotation.inverse().apply(X.rotation.inverse().apply(point - X.translation) - S.translation) - z
 
@@ -61,27 +65,27 @@ def straight_step(X: Any, delta: Vector) -> Any:
 def chordal_weights(group: type[Group], information: np.ndarray) -> np.ndarray:
     """The weight of each column of `chordal_error`: κ for those of the rotation, then τ. Zero for a singular block."""
     d, t = rotations_of(group).point_size, translation_size(group)
-    kappa = harmonic_mean(information[:, t:, t:]) / (1 if d == 2 else 2)
-    return np.column_stack([kappa] * d + ([harmonic_mean(information[:, :t, :t])] if t else []))
+    kappa = harmonic_mean(information, t, group.dof) / (1 if d == 2 else 2)
+    return np.column_stack([kappa] * d + ([harmonic_mean(information, 0, t)] if t else []))
 
 
-def harmonic_mean(W: np.ndarray) -> np.ndarray:
-    """m / tr(W⁻¹) of matrices (N, m, m), and zero for those that are singular."""
-    m = W.shape[-1]
-    if m <= 3:
-        return _small_harmonic_mean(m)(W)
-    eigenvalues = np.linalg.eigvalsh(W)
+def harmonic_mean(information: np.ndarray, first: int, end: int) -> np.ndarray:
+    """m / tr(W⁻¹) of the m × m blocks W = `information[:, first:end, first:end]`, and zero for a singular one."""
+    if (m := end - first) <= 3:
+        return _small_harmonic_mean(information.shape[-1], first, end)(information)
+    eigenvalues = np.linalg.eigvalsh(information[:, first:end, first:end])
     regular = eigenvalues[:, 0] > SINGULAR * eigenvalues.sum(1)
     return regular * m / (1 / np.where(regular[:, None], eigenvalues, 1.0)).sum(1)
 
 
 @cache
-def _small_harmonic_mean(m: int) -> Formula:
-    def mean(W: Any) -> Any:
-        value = m / np.trace(np.linalg.inv(W))
+def _small_harmonic_mean(size: int, first: int, end: int) -> Formula:
+    def mean(information: Any) -> Any:
+        W = information[first:end, first:end]
+        value = len(W) / np.trace(np.linalg.inv(W))
         return np.where(value > SINGULAR * np.trace(W), value, 0.0)
 
-    return Formula(mean, (m, m))
+    return Formula(mean, (size, size))
 
 
 def loop_error(poses: Any, i: np.ndarray, j: np.ndarray, Z: Any, loops: int) -> float:

@@ -155,7 +155,7 @@ class PoseGraphResult(Generic[G]):
     @lazy
     def _posterior(self) -> tuple[Any, Solution]:
         problem = GraphProblem(self._network, self._state)
-        return problem, problem.at(self._state)
+        return problem, problem.at_start()
 
     def _find(self, ids: Any) -> tuple[bool, np.ndarray]:
         ids, network = read_ids("ids", ids), self._network

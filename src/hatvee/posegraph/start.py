@@ -1,29 +1,17 @@
-"""Where a solve starts: the given values with the missing ones filled in, and the chordal guess.
-
-The guess solves two linear problems (Martinec and Pajdla 2007; Carlone et al. 2015). First the rotations, with
-RᵀR = I dropped and restored afterwards. Then the translations, which are linear once the rotations are known.
-"""
+"""Starting values for the poses and landmarks that were given none."""
 
 from __future__ import annotations
 
-from functools import cache
-from typing import Any, NamedTuple
-
 import numpy as np
 
-from hatvee.posegraph.forest import compose_along_forest, lowest_in_part
+from hatvee.posegraph.forest import compose_along_forest
 from hatvee.posegraph.network import Network, State, join
-from hatvee.posegraph.objectives import harmonic_mean, rotation, rotations_of, translation_size
-from hatvee.solver.noise import semidefinite_root
-from hatvee.sparse import Structure
-from hatvee.tracing import Formula
-
-FADED = 1e-100  # relaxed rotations shrink with their distance from a known one, and would at last underflow
-RELUCTANCE = 1e-10  # a shift by this part of the diagonal keeps free directions where they are
 
 
 def filled(network: Network, state: State, known: np.ndarray) -> State:
     """Poses that are not `known` follow from edges, odometry first, and landmarks from their first sighting."""
+    if known.all():
+        return state
     n, (poses, points) = len(network.ids), state
     for m, nodes in zip(network.measurements, network.nodes, strict=True):
         if m.kind == "edge" and not known[:n].all():
@@ -37,162 +25,3 @@ def filled(network: Network, state: State, known: np.ndarray) -> State:
             first, points = first[~known[seen]], points.copy()
             points[nodes[1][first] - n] = (poses[nodes[0][first]] @ m.offset[first]).apply(m.value[first])
     return State(poses, points)
-
-
-class _Links(NamedTuple):
-    """Every measurement as an edge X[j] ≈ X[i] Z. A landmark is a pose, and so is the world, which comes last."""
-
-    i: np.ndarray
-    j: np.ndarray
-    Z: Any
-    information: np.ndarray
-
-
-def _links(network: Network) -> _Links:
-    group: Any = network.group
-    batches = []
-    for m, nodes in zip(network.measurements, network.nodes, strict=True):
-        Z, W = m.value, m.information
-        if m.kind in ("position", "sighting"):
-            Z, W = group.from_parts(translation=Z), np.pad(W, [(0, 0), *[(0, group.dof - W.shape[-1])] * 2])
-        if m.offset is not None:
-            Z = m.offset @ Z if m.kind == "sighting" else Z @ m.offset.inverse()
-        batches.append((*(nodes if len(nodes) == 2 else (np.full(len(Z), network.size), *nodes)), Z, W))
-    return _Links(*map(join, zip(*batches, strict=True)))
-
-
-def chordal_guess(network: Network, state: State, rotations: Any = None) -> State:
-    """Values near the optimum, or the best ones with these `rotations`. What is held or free stays as in `state`."""
-    guess, n = _Guess(network, state), len(network.ids)
-    if rotations is not None:
-        guess.turn(guess.moving, rotations.params[guess.moving])
-    elif len(loose := guess.solve_rotations()) and guess.t:
-        guess.turn_loose_bodies(loose)
-    if guess.t:
-        guess.solve_translations()
-    return State(network.group._of(guess.X[:n]), guess.X[n:-1, : state.points.shape[1]])
-
-
-class _Guess:
-    """`X` holds the `params` of all nodes. Both steps use one matrix, which has the blocks of the whole problem."""
-
-    def __init__(self, network: Network, state: State):
-        self.group: Any = network.group
-        self.network, self.links = network, _links(network)
-        self.rotations, self.t = rotations_of(self.group), translation_size(self.group)
-        self.d, n = self.rotations.point_size, len(network.ids)
-        self.X = np.empty((network.size + 1, self.group.param_size))
-        self.X[:n], self.X[n:] = state.poses.params, self.group._identity()
-        self.X[n:-1, : state.points.shape[1]] = state.points
-        self.moving = np.flatnonzero(~network.held)
-        self.cliques = np.column_stack([network.blocks[self.links.i], network.blocks[self.links.j]])
-        self.H = Structure(np.full(len(self.moving), self.d), [self.cliques]).matrix()
-        self.factor = self.H.cholesky()
-
-    def turn(self, nodes: np.ndarray, params: np.ndarray) -> None:
-        self.X[nodes, self.t :] = params
-
-    def solve_rotations(self) -> np.ndarray:
-        """Minimise Σ κ‖Rj - Ri Rz‖². Gives each node's `body` if some are loose, and otherwise nothing.
-
-        A body is a set of poses that rotation measurements join. It is loose if none of them is held and none has a
-        prior. Then its lowest pose keeps its rotation, and names the body. All other nodes have body -1.
-        """
-        (i, j, Z, W), network, d = self.links, self.network, self.d
-        kappa, known = harmonic_mean(W[:, self.t :, self.t :]), np.append(network.held, True)
-        body = np.empty(0, np.int64)
-        if not kappa.all():
-            body = lowest_in_part(network.size + 1, i[kappa > 0], j[kappa > 0])
-            body[np.isin(body, body[known]) | (np.arange(len(body)) >= len(network.ids))] = -1
-            known[body[body >= 0]] = known[len(network.ids) :] = True
-        J = _rotation_rows(self.group)(Z.params)
-        self.H.add_rows(0, (d, d), J, np.zeros((len(J), d)), kappa)
-        while not known.all() and self.factor.factorize(fixed=known[self.moving].repeat(d)):
-            right = np.zeros((len(self.moving) + 1, d, d))
-            for end, other, slot in (i, j, 0), (j, i, 1):  # a known rotation pulls on the other end of its edges
-                rows = np.flatnonzero(known[end] & ~known[other])
-                own, far = J[rows, :, slot * d :][..., :d], J[rows, :, (1 - slot) * d :][..., :d]
-                R = self.rotations._of(self.X[end[rows], self.t :]).as_matrix()
-                np.subtract.at(right, network.blocks[other[rows]], kappa[rows, None, None] * (far.mT @ own @ R.mT))
-            relaxed = self.factor.solve(right[:-1].reshape(-1, d)).reshape(-1, d, d)
-            params, size = nearest_rotations(self.rotations, relaxed.mT)
-            if not len(found := np.flatnonzero(size > FADED)):
-                break
-            self.turn(self.moving[found], params.take(found, axis=0))
-            known[self.moving[found]] = True
-        return body if body.max(initial=-1) >= 0 else body[:0]
-
-    def turn_loose_bodies(self, body: np.ndarray) -> None:
-        """Turn each to fit its position priors and landmarks: find any matrix G with tj - ti ≈ G Ri tz, then align."""
-        (i, j, Z, W), d, count = self.links, self.d, len(self.moving)
-        names, number = np.unique(body, return_inverse=True)  # number 0 stands for no body
-        tau, X = np.trace(W[:, :d, :d], axis1=1, axis2=2), self.group._of(self.X)
-        arm, t = X[i].rotation.apply(Z.translation), self.X[:, :d].copy()
-        cliques = np.column_stack([self.cliques, np.where(number[i] > 0, count + number[i] - 1, -1)])
-        H = Structure(np.repeat([1, d], [count, len(names) - 1]), [cliques]).matrix()
-        J, factor = np.column_stack([np.tile([-1.0, 1.0], (len(i), 1)), -arm])[:, None], H.cholesky()
-        for axis, misfit in enumerate((t[j] - t[i] - arm).T):
-            H.zero()
-            H.add_rows(0, (1, 1, d), J, misfit[:, None], tau)
-            if axis or factor.factorize(RELUCTANCE * H.diagonal(), freeze=True):
-                t[self.moving, axis] -= factor.solve(H.gradient)[:count]
-        M = np.zeros((len(names), d, d))
-        np.add.at(M, number[i], tau[:, None, None] * (t[j] - t[i])[:, :, None] * arm[:, None, :])
-        nodes = np.flatnonzero(body >= 0)
-        self.turn(nodes, (self.rotations.from_matrix(M, project=True)[number[nodes]] @ X[nodes].rotation).params)
-
-    def solve_translations(self) -> None:
-        """Minimise the translations' part of the cost, exactly."""
-        (i, j, Z, W), d, H = self.links, self.d, self.H
-        rows = _translation_rows(self.group)(self.X.take(i, axis=0), self.X.take(j, axis=0), Z.params, W)
-        H.zero()
-        H.add_rows(0, (d, d), *rows)
-        solved = self.factor.factorize(freeze=True)
-        if len(self.factor.frozen):
-            stiffness = H.diagonal().reshape(-1, d).sum(axis=1).repeat(d)
-            solved = self.factor.factorize(RELUCTANCE * stiffness, freeze=True)
-        if solved:
-            self.X[self.moving, :d] -= self.factor.solve(H.gradient).reshape(-1, d)
-
-
-def nearest_rotations(group: Any, matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The `params` of rotations near to matrices of any scale, and that scale."""
-    if group.point_size <= 3:
-        return _nearest_small(group)(matrices)
-    size = np.linalg.norm(matrices, axis=(1, 2))
-    return group.from_matrix(matrices / np.maximum(size, FADED)[:, None, None], project=True).params, size
-
-
-@cache
-def _nearest_small(group: Any) -> Formula:
-    """SO2 and SO3 read a matrix by a method that also projects, without the cost of an SVD."""
-
-    def nearest(M: Any) -> tuple[Any, Any]:
-        size = np.sqrt(np.sum(M * M) / len(M))
-        return group._from_matrix(np.where(size > FADED, M / size, np.eye(len(M)))).params, size
-
-    return Formula(nearest, (group.point_size,) * 2)
-
-
-@cache
-def _rotation_rows(group: Any) -> Formula:
-    """Rjᵀ - Rzᵀ Riᵀ is this matrix times Riᵀ above Rjᵀ."""
-
-    def rows(z: Any) -> Any:
-        Rz = rotation(group._of(z)).as_matrix()
-        return np.hstack([-Rz.T, np.eye(len(Rz))])
-
-    return Formula(rows, (group.param_size,))
-
-
-@cache
-def _translation_rows(group: Any) -> Formula:
-    """The whitened translation of E = Z⁻¹ Xi⁻¹ Xj, after its Jacobian in ti and tj."""
-    d = group.point_size
-
-    def rows(xi: Any, xj: Any, z: Any, W: Any) -> tuple[Any, Any]:
-        Xi, Xj, Z = map(group._of, (xi, xj, z))
-        A = semidefinite_root(W[:d, :d])[0] @ (Xi.rotation @ Z.rotation).as_matrix().T
-        return np.hstack([-A, A]), A @ (Xj.translation - Xi.translation - Xi.rotation.apply(Z.translation))
-
-    return Formula(rows, *[(group.param_size,)] * 3, (group.dof, group.dof))

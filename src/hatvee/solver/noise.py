@@ -1,6 +1,6 @@
 """Noise as the root R of the information, W = RᵀR, so that the cost eᵀWe is ‖Re‖².
 
-A root is a vector (its diagonal) or an upper triangular matrix, for all rows or for each.
+A root is a vector, for all rows or for each. It holds the diagonal of R, or else its upper triangle by rows.
 """
 
 from __future__ import annotations
@@ -19,13 +19,25 @@ NEGLIGIBLE = 1e-13  # a pivot or an eigenvalue below this is zero, in a matrix s
 
 def whiten(root: Any, x: Any) -> Any:
     """R x, for a residual (m,) or a Jacobian (m, D)."""
-    if root.ndim == 2:
-        return np.triu(root) @ x
+    if len(root) > len(x):
+        return as_matrix(root, len(x)) @ x
     return root * x if x.ndim == 1 else root[:, None] * x
 
 
-def noise_root(term: str, batch: Shape, m: int, **options: Any) -> tuple[np.ndarray, Shape]:
-    """The root for `sigma`, `covariance` or `information`, and the shape that it has for one row."""
+def as_matrix(root: Any, m: int) -> Any:
+    if root.shape[-1] == m:
+        return root[..., None] * np.eye(m)
+    index = np.zeros((m, m), int)
+    index[np.triu_indices(m)] = np.arange(root.shape[-1])
+    return np.triu(root[..., index])
+
+
+def _upper(R: Any) -> Any:
+    return R[..., *np.triu_indices(R.shape[-1])]
+
+
+def noise_root(term: str, batch: Shape, m: int, **options: Any) -> np.ndarray:
+    """The root for `sigma`, `covariance` or `information`."""
     given = {name: value for name, value in options.items() if value is not None}
     if len(given) > 1:
         raise InputError(f"the term {term!r} got {' and '.join(given)}; give only one of them")
@@ -45,8 +57,10 @@ def noise_root(term: str, batch: Shape, m: int, **options: Any) -> tuple[np.ndar
         array = np.atleast_1d(array)
         if not (array > 0).all():
             _refuse(what, array, ~(array > 0).all(-1), "it must be positive")
-        return np.broadcast_to(1 / array, array.shape[:-1] + shape), shape
-    return (_covariance_root if name == "covariance" else _information_root)(what, array), shape
+        return np.broadcast_to(1 / array, array.shape[:-1] + shape)
+    if array.size and not any(array.strides[:-2]):  # one matrix that has been broadcast
+        array = array[(0,) * (array.ndim - 2)]
+    return (_covariance_root if name == "covariance" else _information_root)(what, array)
 
 
 def _fits(shape: Shape, whole: Shape) -> bool:
@@ -54,7 +68,7 @@ def _fits(shape: Shape, whole: Shape) -> bool:
 
 
 def _covariance_root(what: str, C: np.ndarray) -> np.ndarray:
-    root, sound = _formula(_inverse_root, C.shape[-1])(C)
+    root, sound = _root_formula(_inverse_root, C.shape[-1])(C)
     if not sound.all():
         _check_symmetric(what, C)
         _refuse(what, C, sound == 0, "it must be positive definite")
@@ -62,7 +76,7 @@ def _covariance_root(what: str, C: np.ndarray) -> np.ndarray:
 
 
 def _information_root(what: str, W: np.ndarray) -> np.ndarray:
-    root, sound = _formula(semidefinite_root if W.shape[-1] <= UNROLLED else _definite_root, W.shape[-1])(W)
+    root, sound = _root_formula(semidefinite_root if W.shape[-1] <= UNROLLED else _definite_root, W.shape[-1])(W)
     if sound.all():
         return root
     # Without pivoting, Cholesky cannot tell some semidefinite matrices from indefinite ones. Eigenvalues can.
@@ -76,14 +90,14 @@ def _information_root(what: str, W: np.ndarray) -> np.ndarray:
         doubtful[doubtful.copy()] = values[:, 0] < -ROUNDING
         _refuse(what, W, doubtful, "it must be positive semidefinite")
     roots = np.sqrt(np.where(values > NEGLIGIBLE, values, 0.0))
-    root[doubtful] = np.linalg.qr(roots[:, :, None] * vectors.mT * scale, mode="r")
+    root[doubtful] = _upper(np.linalg.qr(roots[:, :, None] * vectors.mT * scale, mode="r"))
     return root
 
 
 def _check_symmetric(what: str, A: np.ndarray) -> None:
     if not np.isfinite(A).all():
         _refuse(what, A, ~np.isfinite(A).all((-2, -1)), "it must be finite")
-    if not (symmetric := _formula(_symmetric, A.shape[-1])(A)).all():
+    if not (symmetric := _symmetry_formula(A.shape[-1])(A)).all():
         _refuse(what, A, symmetric == 0, "it must be symmetric")
 
 
@@ -96,8 +110,17 @@ def _refuse(what: str, array: np.ndarray, wrong: Any, rule: str) -> NoReturn:
 
 
 @cache
-def _formula(function: Any, m: int) -> Formula:
-    return Formula(function, (m, m))
+def _root_formula(factorize: Any, m: int) -> Formula:
+    def root(A: Any) -> tuple[Any, Any]:
+        R, sound = factorize(A)
+        return _upper(R), sound
+
+    return Formula(root, (m, m))
+
+
+@cache
+def _symmetry_formula(m: int) -> Formula:
+    return Formula(_symmetric, (m, m))
 
 
 def _scale(A: Any) -> Any:

@@ -109,7 +109,7 @@ def joined(terms: Iterable[Bound], places: Callable[[Variable], np.ndarray]) -> 
     alike: dict[Any, list[Bound]] = {}
     for bound in terms:
         kinds = tuple(variable.unknowns.kind for variable in bound.variables)
-        kernels = residual_kernels(bound.residual.formula, kinds, bound.root_shape)
+        kernels = residual_kernels(bound.residual.formula, kinds, bound.data[-1].shape[-1:])
         loss = bound.loss and (bound.loss.formula, bound.loss.captured.tobytes())
         alike.setdefault((kernels, loss, bound.bounds is None), []).append(bound)
     return [_join(kernels, group, places) for (kernels, *_), group in alike.items()]

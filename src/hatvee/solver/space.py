@@ -38,7 +38,7 @@ class Space:
         self._moving: dict[type[Manifold], tuple[np.ndarray, slice]] = {}  # their places, and part of a step
         sizes, masks, block, offset = [np.zeros(0, int)], [np.zeros(0, bool)], 0, 0
         for M, pairs in parts.items():
-            self.start[M], fixed = map(np.concatenate, zip(*pairs, strict=True))
+            self.start[M], fixed = map(np.concatenate, zip(*pairs, strict=True)) if len(pairs) > 1 else pairs[0]
             moving = np.flatnonzero(np.bincount(np.flatnonzero(fixed) // M.dof, minlength=len(fixed)) < M.dof)
             self.blocks[M] = np.full(len(fixed), -1)
             self.blocks[M][moving] = block + np.arange(len(moving))
@@ -53,7 +53,8 @@ class Space:
         """Where these unknowns are among the values of their manifold."""
         if not isinstance(variable, Variable) or variable.unknowns.key not in self._first:
             raise InputError(f"{variable!r:.80} is not a variable of this problem")
-        return np.asarray(variable.positions + self._first[variable.unknowns.key])
+        first = self._first[variable.unknowns.key]
+        return np.asarray(variable.positions + first) if first else variable.positions
 
     def blocks_of(self, variable: Variable) -> np.ndarray:
         places = self.places(variable)

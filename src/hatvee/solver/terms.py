@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from hatvee.calculus.arguments import Leaf, Parameter, flatten, leaves, parameters, unflatten
+from hatvee.calculus import Compiled
+from hatvee.calculus.arguments import ARRAY, Layout, Leaf, Parameter, flatten, leaves, parameters, skeleton, unflatten
 from hatvee.calculus.doubts import check_captured, check_matrices
 from hatvee.errors import InputError
 from hatvee.solver.kernels import Recording, record_loss
@@ -22,6 +23,8 @@ from hatvee.tracing import Shape, as_array
 # An unannotated vector that is as long as the residual may be meant as one number for each row. It is doubtful
 LONG = 256  # if it is longer than this,
 LONG_UNDER_LOSS = 4  # or than this and the variables, where a loss would weigh all of it as a single row
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,6 @@ class Bound:
     residual: Recording
     variables: list[Variable]
     data: list[np.ndarray]  # the arguments that are no variables, the captured numbers, and the noise's root
-    root_shape: Shape
     loss: Recording | None
     bounds: np.ndarray | None  # of a graduated loss
 
@@ -76,7 +78,7 @@ def bind(name: str, function: Callable[..., Any], args: Sequence[Any], loss: Any
     layouts = [flatten(_set_aside(arg, variables), arrays) for arg in args]
     if not variables:
         raise InputError(f"the term {name!r} has no variable; pass one that `Problem.variable` returned")
-    declared, own = parameters(function, len(args)), common_shape(variables)
+    declared, own = _once(function, len(args), lambda: parameters(function, len(args))), common_shape(variables)
     for arg, parameter in zip(args, declared, strict=True):
         _check_annotation(arg, parameter)
     found, batch = leaves(layouts, declared, own)
@@ -86,23 +88,38 @@ def bind(name: str, function: Callable[..., Any], args: Sequence[Any], loss: Any
             "an argument that is a matrix needs its parameter annotated hv.Matrix"
         )
 
-    kinds = [variable.unknowns.kind for variable in variables]
-    examples = [np.zeros(kind.manifold.param_size) for kind in kinds]
-    examples += unflatten((tuple, layouts), (np.zeros(leaf.shape) for leaf in found))
-    residual = Recording(name, partial(_call, function, kinds), examples)
+    kinds, shapes = tuple(variable.unknowns.kind for variable in variables), tuple(leaf.shape for leaf in found)
+    form = name, kinds, skeleton((tuple, layouts)), shapes
+    residual = _once(function, form, lambda: _record(function, *form))
     m = math.prod(residual.shape)
     if not m:
         raise InputError(f"{name} returned shape {residual.shape}; a residual cannot be empty")
     _refuse_doubts(residual, variables, found, batch, robust=loss is not None)
 
-    root, root_shape = noise_root(name, batch, m, **noise)
-    data = [_rows(as_array(array, name), batch, leaf.shape) for array, leaf in zip(arrays, found, strict=True)]
-    data += [residual.captured, _rows(root, batch, root_shape, copy=None)]
+    root = noise_root(name, batch, m, **noise)
+    data = [_rows(_kept_safe(array, leaf, name), batch, leaf.shape) for array, leaf in zip(arrays, found, strict=True)]
+    data += [residual.captured, _rows(root, batch, root.shape[-1:])]
     bounds = loss.bounds(batch, m) if isinstance(loss, Graduated) else None
     if isinstance(loss, type) or not (loss is None or bounds is not None or callable(loss)):
         raise InputError(f"the loss is {loss!r:.80}; it must be a function of the norm, such as hv.Huber(1.0)")
     recorded_loss = record_loss(loss, name) if callable(loss) else None
-    return Bound(Term(name, batch, residual.shape), residual, variables, data, root_shape, recorded_loss, bounds)
+    return Bound(Term(name, batch, residual.shape), residual, variables, data, recorded_loss, bounds)
+
+
+def _once(function: Callable[..., Any], key: Hashable, make: Callable[[], T]) -> T:
+    """A `jit` function keeps its trace, and so also what is made of it here."""
+    if not isinstance(function, Compiled):
+        return make()
+    if key not in function.plans:
+        function.plans[key] = make()
+    return function.plans[key]
+
+
+def _record(
+    function: Callable[..., Any], name: str, kinds: tuple[Kind, ...], layout: Layout, shapes: tuple[Shape, ...]
+) -> Recording:
+    examples = [np.zeros(kind.manifold.param_size) for kind in kinds]
+    return Recording(name, partial(_call, function, kinds), [*examples, *unflatten(layout, map(np.zeros, shapes))])
 
 
 def _set_aside(arg: Any, variables: list[Variable]) -> Any:
@@ -115,7 +132,7 @@ def _set_aside(arg: Any, variables: list[Variable]) -> Any:
     return _map(lambda item: _set_aside(item, variables), arg) if isinstance(arg, tuple) else arg
 
 
-def _call(function: Callable[..., Any], kinds: list[Kind], *args: Any) -> Any:
+def _call(function: Callable[..., Any], kinds: tuple[Kind, ...], *args: Any) -> Any:
     """Call the function, given first the variables' `params` and then its arguments with their slots."""
 
     def fill(arg: Any) -> Any:
@@ -130,9 +147,14 @@ def _map(function: Callable[[Any], Any], items: Any) -> Any:
     return tuple(map(function, items)) if type(items) is tuple else type(items)(*map(function, items))
 
 
-def _rows(value: Any, batch: Shape, shape: Shape, copy: bool | None = True) -> np.ndarray:
-    """The value in float64: one item of this shape, or one for each row of the flattened batch."""
-    array = np.array(value, np.float64, copy=copy, order="C")
+def _kept_safe(value: Any, leaf: Leaf, name: str) -> np.ndarray:
+    """A copy in float64. The array of an element needs none, since nobody can change it."""
+    shared = leaf.kind is not ARRAY and type(value) is np.ndarray
+    return np.array(as_array(value, name), np.float64, copy=None if shared else True, order="C")
+
+
+def _rows(array: np.ndarray, batch: Shape, shape: Shape) -> np.ndarray:
+    """One item of this shape, or one for each row of the flattened batch."""
     if array.shape == shape:
         return array
     return np.broadcast_to(array, batch + shape).reshape(math.prod(batch), *shape)

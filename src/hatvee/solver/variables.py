@@ -53,9 +53,10 @@ class Unknowns:
 
 
 def read_value(value: Any, name: str, scalar: bool) -> tuple[Kind, np.ndarray]:
-    """The kind of a starting value, and a copy of its numbers in float64, of shape (*batch, P)."""
+    """The kind of a starting value, and its numbers in float64, of shape (*batch, P), safe from later changes."""
     if isinstance(value, Manifold):
-        kind, params = Kind(type(value), None), np.array(value.params, np.float64)
+        kind, shared = Kind(type(value), None), type(value.params) is np.ndarray
+        params = np.array(value.params, np.float64, copy=None if shared else True, order="C")
         if np.asarray(value.params).dtype != np.float64:
             params = value.from_params(params).params  # back onto the manifold, to all the new digits
     else:

@@ -58,8 +58,9 @@ class BlockMatrix(Matrix):
         """Add Σ w leftᵀ right to H and Σ w leftᵀ r to the gradient. One `right` may serve every row."""
         (N, m, D), analysis = left.shape, self._layout.analysis
         cliques, safe = self.structure.groups[group], max(N - 1 - PADDING // (m * D), 0)
-        counts = N, safe, len(cliques), len(slots) - 1, len(analysis.rank), m * D if right.ndim == 3 else 0
-        graph = self._layout.piece(m), cliques[first:], analysis.edge_of_pair[group][first:], analysis.rank, slots
+        counts = N, safe, len(cliques), len(analysis.rank), m * D if right.ndim == 3 else 0
+        shape = self._layout.piece(m), *self._layout.slots(slots)
+        graph = *shape, cliques[first:], analysis.edge_of_pair[group][first:], analysis.rank
         inputs = left, padded(left[safe:]), right, left if r is None else r, left if weights is None else weights
         outputs = self.values, self._gradient
         _assemble(*counts, r is not None, weights is not None, self._layout.entries, *graph, *inputs, *outputs)
@@ -75,7 +76,6 @@ def _assemble(
     N: int,
     safe: int,
     whole: int,
-    K: int,
     blocks: int,
     right_step: int,
     with_gradient: bool,
@@ -84,16 +84,17 @@ def _assemble(
     *arrays: Pointer | Starts,
 ) -> None:
     """The rows from `safe` on are read from `tail`, their padded copy."""
-    depth, cliques, edge_of_pair, rank, slots, left, tail, right, r, weights, H, gradient = arrays
-    m, D = length(depth, 0), slots[K]
+    depth, arity, slots, cliques, edge_of_pair, rank, left, tail, right, r, weights, H, gradient = arrays
+    m, K = length(depth, 0), length(arity, 0)
+    D = begin(slots, K)
     for n in range(N):
         A = at(left, n * m * D) if n < safe else at(tail, (n - safe) * m * D)
         B, w, pair = at(right, n * right_step), weights[n] if weighted else 1.0, n - whole
         for a in range(K):
             i = cliques[n * K + a]
             if i >= 0:
-                Aa, size = at(A, slots[a]), length(e.origin, i)
-                add_product(size, size, m, w, Aa, D, at(B, slots[a]), D, 1, at(H, begin(e.start, i)), size)
+                Aa, size = at(A, begin(slots, a)), length(e.origin, i)
+                add_product(size, size, m, w, Aa, D, at(B, begin(slots, a)), D, 1, at(H, begin(e.start, i)), size)
                 if with_gradient:
                     add_product(size, 1, m, w, Aa, D, at(r, n * m), 1, 0, at(gradient, begin(e.origin, i)), 0)
             for b in range(a + 1, K):
@@ -106,7 +107,7 @@ def _assemble(
                 for _ in range(1 + (i == j)):
                     v = a + b - u
                     rows, columns = length(e.origin, cliques[n * K + u]), length(e.origin, cliques[n * K + v])
-                    add_product(rows, columns, m, w, at(A, slots[u]), D, at(B, slots[v]), D, 1, C, rows)
+                    add_product(rows, columns, m, w, at(A, begin(slots, u)), D, at(B, begin(slots, v)), D, 1, C, rows)
                     u = v
 
 

@@ -77,3 +77,9 @@ class Layout:
     def piece(self, count: int) -> Starts:
         """A count for a kernel, as the length of one piece. The usual ones are compiled in."""
         return equal(count) if count in (1, self.unit) else np.array([0, count])
+
+    def slots(self, starts: np.ndarray) -> tuple[Starts, Starts]:
+        """The number of a Jacobian's slots, as one piece, and their `starts`. Two whole blocks are compiled in."""
+        if starts.tolist() == [0, self.unit, 2 * self.unit]:
+            return equal(2), equal(self.unit)
+        return np.array([0, len(starts) - 1]), starts
