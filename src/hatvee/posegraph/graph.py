@@ -22,6 +22,7 @@ from hatvee.posegraph.result import G, PoseGraphResult
 from hatvee.posegraph.solving import Solve
 from hatvee.posegraph.start import filled
 from hatvee.solver.noise import as_matrix, noise_root
+from hatvee.solver.space import overwritten
 from hatvee.solver.variables import read_value
 
 
@@ -174,13 +175,16 @@ class PoseGraph(Generic[G]):
     def _state(self, network: Network, initial: PoseGraphResult | None) -> tuple[State, np.ndarray]:
         """The values that were given, and a mask of the nodes that have one."""
         n, known = len(network.ids), np.zeros(network.size, bool)
-        poses = np.tile(self.group._identity(), (n, 1))
-        points = np.zeros((len(known) - n, translation_size(self.group)))
-        for role, target, flags in ("pose", poses, known[:n]), ("landmark", points, known[n:]):
-            for ids, values in self._values[role] + ([self._earlier(role, initial)] if initial else []):
-                index = places(ids, self._ids[role])
-                target[index], flags[index] = values, True
-        return State(self.group._of(poses), points), known
+
+        def given(role: str, default: np.ndarray, flags: np.ndarray) -> np.ndarray:
+            batches = self._values[role] + ([self._earlier(role, initial)] if initial else [])
+            changes = [(places(ids, self._ids[role]), values) for ids, values in batches]
+            for index, _ in changes:
+                flags[index] = True
+            return overwritten(np.broadcast_to(default, (len(flags), len(default))), changes)
+
+        poses = given("pose", self.group._identity(), known[:n])
+        return State(self.group._of(poses), given("landmark", np.zeros(translation_size(self.group)), known[n:])), known
 
     def _earlier(self, role: str, result: PoseGraphResult) -> tuple[np.ndarray, np.ndarray]:
         """The ids and values that an earlier result hands on: not those that are fixed at a value given since."""
@@ -202,7 +206,7 @@ class PoseGraph(Generic[G]):
         values = _spread("the measurement", value.params if is_element else value, batch, 1)
         if np.asarray(trusted).dtype != bool:
             raise InputError(f"trusted is {trusted!r:.80}; it must be True, False or an array of them")
-        trusted = _spread("trusted", np.asarray(trusted), batch, 0)
+        trusted = _spread("trusted", np.array(trusted), batch, 0)
         W = _information(f"{kind}s", batch, value.dof if is_element else values.shape[1], noise)
         if self.objective == "g2o" and W.shape[-1] == 6:
             W = to_g2o_units(W)
@@ -254,10 +258,10 @@ def _batch(**named: Any) -> list[np.ndarray]:
 
 
 def _spread(name: str, array: np.ndarray, batch: tuple[int, ...], rank: int) -> np.ndarray:
-    """A copy with one row for each of the batch."""
+    """One row for each of the batch. It may share the array's memory."""
     own, item = array.shape[: array.ndim - rank], array.shape[array.ndim - rank :]
     try:
-        return np.broadcast_to(array, batch + item).reshape(-1, *item).copy()
+        return np.ascontiguousarray(np.broadcast_to(array, batch + item).reshape(-1, *item))
     except ValueError:
         raise InputError(f"{name} has batch shape {own}, but the ids have shape {batch}") from None
 

@@ -76,7 +76,8 @@ class LevenbergMarquardt:
         yield Progress(self.point, verdict)
 
     def _linearize(self, point: Point) -> bool:
-        return self.system.linearize(point, self._equations.H)
+        self.system.linearize(point, self._equations.H)
+        return self._equations.take_in()
 
     def _compute_step(self) -> Step | None:
         step = self._equations.reuse(self._small()) if self._settled and not self.damping else None
@@ -133,7 +134,7 @@ class LevenbergMarquardt:
     def _rounding(self, step: Step) -> float:
         """About the cost of a change in the last digit of every variable that the step moves so far."""
         magnitudes = np.maximum(*(self.system.space.magnitudes(point.values) for point in (self._start, self.point)))
-        return dot(self._equations.H.diagonal(), np.minimum(EPSILON * magnitudes, abs(step.delta)) ** 2)
+        return dot(self._equations.diagonal, np.minimum(EPSILON * magnitudes, abs(step.delta)) ** 2)
 
     def _noise(self, step: Step) -> float:
         """How far that rounding can move the cost (r + rounding)²."""
@@ -143,7 +144,7 @@ class LevenbergMarquardt:
     def _most_rounding(self) -> float:
         """A quick bound on `_rounding`, which spares most iterations that work."""
         arrays = [params.ravel() for point in (self._start, self.point) for params in point.values.values()]
-        return EPSILON**2 * sum(dot(a, a) for a in arrays) * float(self._equations.H.diagonal().sum())
+        return EPSILON**2 * sum(dot(a, a) for a in arrays) * float(self._equations.diagonal.sum())
 
     def _take_last(self, step: Step) -> None:
         """The step that showed convergence still gains digits. But a start at the optimum stays there."""
@@ -156,15 +157,14 @@ class LevenbergMarquardt:
 
     def _leave_crest(self) -> bool:
         """A coordinate with no slope at all may sit on a crest, as a range's does at distance 0. Nudge it to see."""
-        H = self._equations.H
-        if not (flat := (H.diagonal() == 0) & ~self.system.space.fixed).any():
+        if not (flat := (self._equations.diagonal == 0) & ~self.system.space.fixed).any():
             return False
         nudge = NUDGE * flat * np.random.default_rng(0).standard_normal(len(flat))
         gain = 100 * EPSILON * abs(self.point.cost)  # off a crest the cost falls only with the square of the nudge
         if not (move := self._try(nudge, 1.0, gain) or self._try(-nudge, 1.0, gain)):
             return False
         if self._linearize(move.point):  # what is still flat there is unobserved, and stays where it started
-            move = self._try(move.delta * (H.diagonal() > 0), 1.0, gain)
+            move = self._try(move.delta * (self._equations.diagonal > 0), 1.0, gain)
         if not (move and self._linearize(move.point)):
             self._linearize(self.point)
             return False
@@ -185,7 +185,7 @@ class LevenbergMarquardt:
 
     def _try(self, delta: np.ndarray, length: float, gain: float) -> _Move | None:
         """The move, if it lowers the cost by more than `gain` and no residual's own code refuses it."""
-        delta = length * delta
+        delta = delta if length == 1 else length * delta
         try:
             with np.errstate(all="ignore"):
                 trial = self.system.evaluate(self.system.space.plus(self.point.values, delta))

@@ -17,7 +17,7 @@ from hatvee.solver.levenberg import LevenbergMarquardt, Verdict
 from hatvee.solver.losses import Graduated
 from hatvee.solver.rows import Values, joined
 from hatvee.solver.solution import Solution
-from hatvee.solver.space import Space
+from hatvee.solver.space import Space, overwritten
 from hatvee.solver.system import System
 from hatvee.solver.terms import Bound, Term, bind
 from hatvee.solver.variables import Unknowns, Variable, read_value
@@ -186,7 +186,7 @@ def _starting_values(space: Space, initial: Solution | Mapping[Variable, Any] | 
         initial = {handle: initial[handle] for handle in known}
     if not isinstance(initial, Mapping):
         raise InputError(f"initial is {type(initial).__name__}; it must be a solution or {{variable: value}}")
-    values = {M: params.copy() for M, params in space.start.items()}
+    given: dict[type[Manifold], list[tuple[np.ndarray, np.ndarray]]] = {}
     for variable, value in initial.items():
         places, own = space.places(variable), variable.unknowns.kind
         kind, params = read_value(value, variable.name, scalar=own.plain == ())
@@ -195,5 +195,5 @@ def _starting_values(space: Space, initial: Solution | Mapping[Variable, Any] | 
                 f"the initial value of {variable.name!r} is {kind.manifold} of batch shape {params.shape[:-1]}; "
                 f"it must be {own.manifold} of batch shape {variable.shape}"
             )
-        values[own.manifold][places] = params
-    return values
+        given.setdefault(own.manifold, []).append((places, params))
+    return {M: overwritten(start, given.get(M, [])) for M, start in space.start.items()}

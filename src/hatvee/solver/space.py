@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -95,6 +95,19 @@ class Space:
                 words.append(", ".join(map(unknowns.label, hits[:LISTED].tolist())) + rest)
         rest = f" and {len(words) - 2 * LISTED:,} more variables" if len(words) > 2 * LISTED else ""
         return ", ".join(words[: 2 * LISTED]) + rest
+
+
+def overwritten(rows: np.ndarray, changes: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    """The rows with new values at some places. None of the arrays may change later, so a whole one is not copied."""
+    if not changes:
+        return rows
+    places, values = changes[-1]
+    if values.shape == rows.shape and (places[1:] > places[:-1]).all():
+        return values
+    rows = rows.copy()
+    for places, values in changes:
+        rows[places] = values
+    return rows
 
 
 @lru_cache(maxsize=64)

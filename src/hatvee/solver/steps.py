@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -33,9 +34,15 @@ class NormalEquations:
 
     def __init__(self, H: Matrix, fixed: np.ndarray):
         self.H, self._fixed, self._factor = H, fixed, H.cholesky()
-        self._largest = np.zeros(len(fixed))  # diagonal of H so far
+        self.diagonal = self._largest = np.zeros(len(fixed))  # of H, and the largest so far
         self._reusable = False
         self._singular = True  # until a factorisation shows otherwise
+
+    @np.errstate(all="ignore")
+    def take_in(self) -> bool:
+        """Call this once H has been filled anew. It says whether H and g are finite."""
+        self.diagonal = self.H.diagonal()
+        return math.isfinite(self.diagonal.sum() + self.H.gradient.sum())
 
     def solve(self, damping: float) -> Step | None:
         """The step by a new factorisation, or None if that fails.
@@ -43,9 +50,9 @@ class NormalEquations:
         Under light damping D is Marquardt's diag H, which lets a point recede towards infinity. Under heavy
         damping it is Moré's largest diagonal so far, which still holds a coordinate whose slope has vanished.
         """
-        diagonal, g = self.H.diagonal(), self.H.gradient
+        diagonal, g = self.diagonal, self.H.gradient
         self._largest = np.maximum(self._largest, diagonal)
-        shift = damping * np.maximum(diagonal, min(damping, 1.0) * self._largest)
+        shift = damping * np.maximum(diagonal, min(damping, 1.0) * self._largest) if damping else np.zeros(())
         held = self._fixed | (diagonal == 0)
         if not self._factorize(shift, held, damped=damping > 0):
             return None
@@ -53,7 +60,7 @@ class NormalEquations:
         with np.errstate(all="ignore"):
             slope = -dot(g, delta)
             curvature = slope - dot(shift, delta * delta) if damping else slope
-        if not np.isfinite(slope + curvature):
+        if not math.isfinite(slope + curvature):
             return None
         if len(self._factor.frozen) and not damping:
             delta -= self._free_part(delta, held)
@@ -99,7 +106,7 @@ class NormalEquations:
         """A cautious step along the frozen directions. It promises nothing if they are truly free."""
         if not len(frozen := self._factor.frozen):
             return None
-        diagonal, g = self.H.diagonal(), self.H.gradient
+        diagonal, g = self.diagonal, self.H.gradient
         motion = np.zeros_like(g)
         motion[frozen] = (g - self.H @ self._factor.solve(g))[frozen] / diagonal[frozen]
         direction = self._follow(motion)
@@ -125,7 +132,7 @@ class NormalEquations:
             basis /= np.sqrt(np.einsum("ik,ik->i", basis, basis))[:, None]
             amounts = np.linalg.lstsq(np.einsum("ik,jk", basis, basis), np.einsum("ik,k", basis, delta))[0]
             return np.einsum("i,ik", amounts, basis)
-        springs = SPRING * np.maximum.reduceat(self.H.diagonal(), structure.offsets[:-1]).repeat(structure.sizes)
+        springs = SPRING * np.maximum.reduceat(self.diagonal, structure.offsets[:-1]).repeat(structure.sizes)
         sprung, motion = self.H.cholesky(), np.zeros_like(delta)
         if sprung.factorize(springs, held):
             motion[factor.frozen] = sprung.solve(springs * delta)[factor.frozen]

@@ -53,8 +53,8 @@ class System:
                     raise InputError(f"the loss falls at {rows.label(int(weight.argmin()))}; it must not fall")
         return Point(values, float(cost), squares, weights)
 
-    def linearize(self, point: Point, H: Matrix) -> bool:
-        """Fill H = Σ w JᵀJ and its gradient Σ w Jᵀr, and say whether they are finite."""
+    def linearize(self, point: Point, H: Matrix) -> None:
+        """Fill H = Σ w JᵀJ and its gradient Σ w Jᵀr."""
         H.zero()
         with np.errstate(all="ignore"):
             for group, (rows, weights) in enumerate(zip(self.rows, point.weights, strict=True)):
@@ -62,7 +62,6 @@ class System:
                 for part, some in rows.parts():
                     r, J = some.linearized(point.values)
                     H.add_rows(group, widths, J, r, None if weights is None else weights[part], part)
-            return bool(np.isfinite(H.diagonal().sum() + H.gradient.sum()))
 
     def seen_along(self, point: Point, delta: np.ndarray) -> tuple[float, float]:
         """The slope -rᵀJδ of the residuals that clearly change along δ, and the curvature ‖Jδ‖² of all."""
