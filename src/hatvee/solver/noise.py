@@ -54,17 +54,18 @@ def noise_root(term: str, batch: Shape, m: int, **options: Any) -> np.ndarray:
             f"it must {forms} {shape} or {batch + shape}"
         )
     if name == "sigma":
-        array = np.atleast_1d(array)
-        if not (array > 0).all():
+        if not array.min(initial=1.0) > 0:
+            array = np.atleast_1d(array)
             _refuse(what, array, ~(array > 0).all(-1), "it must be positive")
-        return np.broadcast_to(1 / array, array.shape[:-1] + shape)
+        return np.divide(1, array, out=np.empty(array.shape[:-1] + shape))
     if array.size and not any(array.strides[:-2]):  # one matrix that has been broadcast
         array = array[(0,) * (array.ndim - 2)]
     return (_covariance_root if name == "covariance" else _information_root)(what, array)
 
 
 def _fits(shape: Shape, whole: Shape) -> bool:
-    return len(shape) <= len(whole) and all(a in (1, b) for a, b in zip(shape[::-1], whole[::-1], strict=False))
+    end = whole[len(whole) - len(shape) :]
+    return shape == end or (len(shape) <= len(whole) and all(a in (1, b) for a, b in zip(shape, end, strict=True)))
 
 
 def _covariance_root(what: str, C: np.ndarray) -> np.ndarray:

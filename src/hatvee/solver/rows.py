@@ -12,7 +12,7 @@ from hatvee.errors import InputError
 from hatvee.groups import Manifold
 from hatvee.solver.kernels import Kernels, Recording, loss_kernel, residual_kernels
 from hatvee.solver.terms import Bound, Term
-from hatvee.solver.variables import Variable
+from hatvee.solver.variables import Variable, spread
 from hatvee.tracing import Shape
 
 # The `params` of all unknowns: one array (count, P) for each manifold.
@@ -119,12 +119,12 @@ def _join(kernels: Kernels, group: list[Bound], places: Callable[[Variable], np.
     first, terms = group[0], [bound.term for bound in group]
 
     def flat(variable: Variable, term: Term) -> np.ndarray:
-        return np.broadcast_to(places(variable), term.shape).ravel() if variable.shape else places(variable)
+        return spread(places(variable), term.shape).ravel() if variable.shape else places(variable)
 
     def join(arrays: tuple[np.ndarray, ...], shape: Shape) -> np.ndarray:
         if len(arrays) == 1:
             return arrays[0]
-        return np.concatenate([np.broadcast_to(a, (t.count, *shape)) for a, t in zip(arrays, terms, strict=True)])
+        return np.concatenate([spread(a, (t.count, *shape)) for a, t in zip(arrays, terms, strict=True)])
 
     slots = zip(*([flat(variable, bound.term) for variable in bound.variables] for bound in group), strict=True)
     data = zip(*(bound.data for bound in group), strict=True)

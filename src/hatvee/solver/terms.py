@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,7 +17,7 @@ from hatvee.errors import InputError
 from hatvee.solver.kernels import Recording, record_loss
 from hatvee.solver.losses import Graduated
 from hatvee.solver.noise import noise_root
-from hatvee.solver.variables import Kind, Variable, common_shape, new_key
+from hatvee.solver.variables import Kind, Variable, common_shape, new_key, spread
 from hatvee.tracing import Shape, as_array
 
 # An unannotated vector that is as long as the residual may be meant as one number for each row. It is doubtful
@@ -78,24 +78,16 @@ def bind(name: str, function: Callable[..., Any], args: Sequence[Any], loss: Any
     layouts = [flatten(_set_aside(arg, variables), arrays) for arg in args]
     if not variables:
         raise InputError(f"the term {name!r} has no variable; pass one that `Problem.variable` returned")
-    declared, own = _once(function, len(args), lambda: parameters(function, len(args))), common_shape(variables)
+    declared = _once(function, len(args), lambda: parameters(function, len(args)))
     for arg, parameter in zip(args, declared, strict=True):
         _check_annotation(arg, parameter)
-    found, batch = leaves(layouts, declared, own)
-    if own and len(batch) > len(own):
-        raise InputError(
-            f"the data of the term {name!r} has batch shape {batch}, but its variables have {own}; "
-            "an argument that is a matrix needs its parameter annotated hv.Matrix"
-        )
+    unknowns = tuple([(variable.unknowns.kind, variable.shape) for variable in variables])
+    examine = _examined if isinstance(function, Compiled) else _examine
+    residual, found, batch = examine(
+        function, name, tuple(declared), tuple(layouts), unknowns, common_shape(variables), robust=loss is not None
+    )
 
-    kinds, shapes = tuple(variable.unknowns.kind for variable in variables), tuple(leaf.shape for leaf in found)
-    form = name, kinds, skeleton((tuple, layouts)), shapes
-    residual = _once(function, form, lambda: _record(function, *form))
     m = math.prod(residual.shape)
-    if not m:
-        raise InputError(f"{name} returned shape {residual.shape}; a residual cannot be empty")
-    _refuse_doubts(residual, variables, found, batch, robust=loss is not None)
-
     root = noise_root(name, batch, m, **noise)
     data = [_rows(_kept_safe(array, leaf, name), batch, leaf.shape) for array, leaf in zip(arrays, found, strict=True)]
     data += [residual.captured, _rows(root, batch, root.shape[-1:])]
@@ -104,6 +96,35 @@ def bind(name: str, function: Callable[..., Any], args: Sequence[Any], loss: Any
         raise InputError(f"the loss is {loss!r:.80}; it must be a function of the norm, such as hv.Huber(1.0)")
     recorded_loss = record_loss(loss, name) if callable(loss) else None
     return Bound(Term(name, batch, residual.shape), residual, variables, data, recorded_loss, bounds)
+
+
+def _examine(
+    function: Callable[..., Any],
+    name: str,
+    declared: tuple[Parameter, ...],
+    layouts: tuple[Layout, ...],
+    unknowns: tuple[tuple[Kind, Shape], ...],
+    own: Shape,
+    robust: bool,
+) -> tuple[Recording, list[Leaf], Shape]:
+    """All that follows from shapes alone: the recording, the data's leaves, and the batch, which includes `own`."""
+    found, batch = leaves(layouts, declared, own)
+    if own and len(batch) > len(own):
+        raise InputError(
+            f"the data of the term {name!r} has batch shape {batch}, but its variables have {own}; "
+            "an argument that is a matrix needs its parameter annotated hv.Matrix"
+        )
+    kinds, shapes = tuple(kind for kind, _ in unknowns), tuple(leaf.shape for leaf in found)
+    form = name, kinds, skeleton((tuple, layouts)), shapes
+    residual = _once(function, form, lambda: _record(function, *form))
+    if not math.prod(residual.shape):
+        raise InputError(f"{name} returned shape {residual.shape}; a residual cannot be empty")
+    variables = [Leaf(kind.manifold, shape, (kind.manifold.param_size,)) for kind, shape in unknowns]
+    _refuse_doubts(residual, variables, found, batch, robust)
+    return residual, found, batch
+
+
+_examined = lru_cache(maxsize=64)(_examine)  # for a `jit` function; a plain one may have changed since its last term
 
 
 def _once(function: Callable[..., Any], key: Hashable, make: Callable[[], T]) -> T:
@@ -149,15 +170,16 @@ def _map(function: Callable[[Any], Any], items: Any) -> Any:
 
 def _kept_safe(value: Any, leaf: Leaf, name: str) -> np.ndarray:
     """A copy in float64. The array of an element needs none, since nobody can change it."""
-    shared = leaf.kind is not ARRAY and type(value) is np.ndarray
-    return np.array(as_array(value, name), np.float64, copy=None if shared else True, order="C")
+    if leaf.kind is not ARRAY and type(value) is np.ndarray:
+        return np.asarray(value, np.float64, order="C")
+    return np.array(as_array(value, name), np.float64, order="C")
 
 
 def _rows(array: np.ndarray, batch: Shape, shape: Shape) -> np.ndarray:
     """One item of this shape, or one for each row of the flattened batch."""
     if array.shape == shape:
         return array
-    return np.broadcast_to(array, batch + shape).reshape(math.prod(batch), *shape)
+    return spread(array, batch + shape).reshape(math.prod(batch), *shape)
 
 
 def _check_annotation(arg: Any, parameter: Parameter) -> None:
@@ -171,17 +193,13 @@ def _check_annotation(arg: Any, parameter: Parameter) -> None:
         )
 
 
-def _refuse_doubts(
-    residual: Recording, variables: list[Variable], data: list[Leaf], batch: Shape, robust: bool
-) -> None:
+def _refuse_doubts(residual: Recording, variables: list[Leaf], data: list[Leaf], batch: Shape, robust: bool) -> None:
     """Refuse a term whose rows are probably not the ones that the user means."""
-    manifolds = [variable.unknowns.kind.manifold for variable in variables]
+    manifolds = [variable.kind for variable in variables]
     if residual.shape[1:] in [(M.dof,) for M in manifolds]:  # as from `x - Z` with a captured batch Z
         check_captured(residual.formula, batch, long=1)
     check_captured(residual.formula, batch)
-
-    unknowns = [Leaf(M, variable.shape, (M.param_size,)) for M, variable in zip(manifolds, variables, strict=True)]
-    check_matrices(unknowns + data, lambda: residual.formula.graph)
+    check_matrices(variables + data, lambda: residual.formula.graph)
 
     m = math.prod(residual.shape)
     if m > LONG or (robust and not batch and m > max(LONG_UNDER_LOSS, sum(M.param_size for M in manifolds))):

@@ -131,8 +131,14 @@ class OutOfRange(InputError, IndexError):
 
 
 def common_shape(variables: list[Variable]) -> Shape:
+    shapes = {variable.shape for variable in variables} - {()}
     try:
-        return np.broadcast_shapes(*(variable.shape for variable in variables))
+        return np.broadcast_shapes(*shapes) if len(shapes) > 1 else next(iter(shapes), ())
     except ValueError:
         listed = ", ".join(f"{variable.name!r} has {variable.shape}" for variable in variables)
         raise InputError(f"the variables' batch shapes do not broadcast: {listed}") from None
+
+
+def spread(array: np.ndarray, shape: Shape) -> np.ndarray:
+    """`np.broadcast_to`, which takes microseconds even where it has nothing to do."""
+    return array if array.shape == shape else np.broadcast_to(array, shape)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import pairwise
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -15,12 +18,22 @@ BATCH = 1 << 18  # the most entries of element matrices that exist at once
 LONG_RUN = 16  # rows on the same blocks are stacked into one product when there are this many on average
 
 
+class _Run(NamedTuple):
+    """Rows that one product turns into so many element matrices, and where those go."""
+
+    rows: slice
+    elements: int
+    coordinates: np.ndarray  # in the gradient
+    entries: np.ndarray  # in the flattened H
+
+
 class DenseMatrix(Matrix):
     """H as a square array, with one more row and column that take what belongs to absent blocks."""
 
     def __init__(self, structure: Structure) -> None:
         super().__init__(structure)
         self.values = np.zeros((structure.size + 1, structure.size + 1))
+        self._kept: dict[tuple[int, int, int, bytes], list[_Run]] = {}
 
     def diagonal(self) -> np.ndarray:
         return self.values.diagonal()[:-1].copy()
@@ -32,83 +45,110 @@ class DenseMatrix(Matrix):
     def _add_rows(
         self, group: int, first: int, slots: np.ndarray, J: np.ndarray, r: np.ndarray, weights: np.ndarray | None
     ) -> None:
-        cliques, (N, _, D) = self.structure.groups[group][first : first + len(J)], J.shape
-        WJ = J if weights is None else weights[:, None, None] * J
-        starts = np.flatnonzero(np.append(True, (cliques[1:] != cliques[:-1]).any(axis=1)))
-        stacked = LONG_RUN * len(starts) <= N
-        if not stacked:
-            starts = np.arange(0, N, max(BATCH // D**2, 1))
-        for start, stop in zip(starts, [*starts[1:], N], strict=True):
-            count = 1 if stacked else stop - start
-            left = WJ[start:stop].reshape(count, -1, D).mT
-            index = self._coordinates(cliques[start : start + count], slots)
-            self._scatter(index, left @ J[start:stop].reshape(count, -1, D))
-            gradient = left @ r[start:stop].reshape(count, -1, 1)
-            self._gradient += np.bincount(index.ravel(), gradient.ravel(), len(self.values))[:-1]
+        D = J.shape[-1]
+        WJ = J.copy() if weights is None else weights[:, None, None] * J  # NumPy is slow at a small JᵀJ of one array
+        for rows, count, coordinates, entries in self._runs(group, first, len(J), slots):
+            left = WJ[rows].reshape(count, -1, D).mT
+            np.add.at(self.values.ravel(), entries, (left @ J[rows].reshape(count, -1, D)).ravel())
+            gradient = left @ r[rows].reshape(count, -1, 1)
+            self._gradient += np.bincount(coordinates, gradient.ravel(), len(self.values))[:-1]
 
     @np.errstate(over="ignore", invalid="ignore")
     def _add_elements(self, group: int, slots: np.ndarray, elements: np.ndarray) -> None:
-        self._scatter(self._coordinates(self.structure.groups[group], slots), elements)
+        np.add.at(self.values.ravel(), self._places(self.structure.groups[group], slots)[1], elements.ravel())
 
     def _multiply(self, x: np.ndarray) -> np.ndarray:
         return self.values[:-1, :-1] @ x
 
-    def _coordinates(self, cliques: np.ndarray, slots: np.ndarray) -> np.ndarray:
-        """The coordinate of each column of each clique's Jacobian."""
-        slot = np.repeat(np.arange(len(slots) - 1), slots[1:] - slots[:-1])
-        index = self.structure.offsets[cliques[:, slot]] + np.arange(len(slot)) - slots[slot]
-        return np.minimum(index, self.structure.size)
+    def _runs(self, group: int, first: int, count: int, slots: np.ndarray) -> Iterable[_Run]:
+        """Those of a small group are kept for the next filling."""
+        key, cliques = (group, first, count, slots.tobytes()), self.structure.groups[group]
+        if key not in self._kept:
+            runs = self._split(cliques[first : first + count], slots)
+            if len(cliques) * slots.item(-1) ** 2 > BATCH:
+                return runs
+            self._kept[key] = list(runs)
+        return self._kept[key]
 
-    def _scatter(self, index: np.ndarray, elements: np.ndarray) -> None:
-        flat = index[:, :, None] * len(self.values) + index[:, None, :]
-        np.add.at(self.values.reshape(-1), flat.ravel(), elements.ravel())
+    def _split(self, cliques: np.ndarray, slots: np.ndarray) -> Iterator[_Run]:
+        N = len(cliques)
+        changes = (cliques[1:] != cliques[:-1]).any(axis=1).nonzero()[0] if N >= LONG_RUN else ()
+        stacked = LONG_RUN * (len(changes) + 1) <= N
+        starts = [0, *np.add(changes, 1)] if stacked else range(0, N, max(BATCH // slots.item(-1) ** 2, 1))
+        for start, stop in pairwise([*starts, N]):
+            count = 1 if stacked else stop - start
+            yield _Run(slice(start, stop), count, *self._places(cliques[start : start + count], slots))
+
+    def _places(self, cliques: np.ndarray, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The coordinate of each column of each clique's Jacobian, and the entry of H for each pair of them."""
+        slot, within = _columns(*slots.tolist())
+        index = np.minimum(self.structure.offsets.take(cliques).take(slot, axis=1) + within, self.structure.size)
+        return index.ravel(), ((index * len(self.values))[:, :, None] + index[:, None, :]).ravel()
+
+
+@lru_cache(maxsize=256)
+def _columns(*slots: int) -> tuple[np.ndarray, np.ndarray]:
+    """The slot of each column of a Jacobian, and its place there."""
+    slot = np.repeat(np.arange(len(slots) - 1), np.diff(slots))
+    return slot, np.arange(len(slot)) - np.take(slots, slot)
 
 
 class DenseCholesky(Cholesky):
-    """The factor, kept as L⁻¹, with zero rows and columns for the coordinates that are left out."""
+    """NumPy has no triangular solve, and inverting L costs several times a general solve. So a matrix that is clearly
+    definite is kept whole, scaled to a unit diagonal. Only a doubtful one is factored pivot by pivot, as L⁻¹.
+    """
 
+    @np.errstate(all="ignore")
     def _factorize(self, diagonal: np.ndarray, freeze: bool) -> np.ndarray | None:
+        H = self.matrix.values[:-1, :-1]
+        scale = 1 / np.sqrt(diagonal)  # 0 for what is left out
+        self._scale, self._scaled, self._inverse = scale[:, None], scale[:, None] * H * scale, None
+        if scale.dot(scale) < np.inf and _clearly_definite(self._scaled):
+            return (scale == 0).nonzero()[0]
+
         kept = np.flatnonzero(diagonal < np.inf)
-        A, diagonal = self.matrix.values[kept[:, None], kept], diagonal[kept]
-        np.fill_diagonal(A, diagonal)
+        A = H[kept[:, None], kept]
+        np.fill_diagonal(A, diagonal[kept])
         if not np.isfinite(A).all():
             return None
-        with np.errstate(over="ignore", invalid="ignore"):
-            inverse = _definite(A, ROUNDING if freeze else 0.0)
-            if inverse is None and freeze:
-                inverse = _semidefinite(A)
-        if inverse is None:
+        inverse = _semidefinite(A, ROUNDING if freeze else 0.0)
+        if not (freeze or inverse.diagonal().all()):
             return None
-        self._inverse = np.zeros((self.matrix.structure.size,) * 2)
+        self._inverse = np.zeros_like(H)
         self._inverse[kept[:, None], kept] = inverse
         return np.flatnonzero(self._inverse.diagonal() == 0)
 
     def _solve(self, b: np.ndarray) -> np.ndarray:
+        if self._inverse is None:
+            return self._scale * np.linalg.solve(self._scaled, self._scale * b)
         return self._inverse.T @ (self._inverse @ b)
 
     def _inverse_blocks(self, blocks: np.ndarray, size: int) -> np.ndarray:
-        index = self.matrix.structure.offsets[blocks, None] + np.arange(size)
-        return (self._inverse.T @ self._inverse)[index[:, :, None], index[:, None, :]]
+        structure = self.matrix.structure
+        index = structure.offsets[blocks, None] + np.arange(size)
+        found = self._solve(np.eye(structure.size))[index[:, :, None], index[:, None, :]]
+        return (found + found.mT) / 2
 
 
-def _definite(A: np.ndarray, rounding: float) -> np.ndarray | None:
-    """L⁻¹ by LAPACK, if every pivot is sound. Its row j is v / √pivot."""
+def _clearly_definite(A: np.ndarray) -> bool:
+    """Give A its unit diagonal, and say whether A - NEGLIGIBLE I is definite. Then no pivot can count as zero."""
+    diagonal = A.ravel()[:: len(A) + 1]
+    diagonal[:] = 1 - NEGLIGIBLE
     try:
         L = np.linalg.cholesky(A)
     except np.linalg.LinAlgError:
-        return None
-    inverse = np.linalg.inv(L.T).T  # an upper triangle is inverted without exchanging rows
-    sound = (L.diagonal() ** 2 > NEGLIGIBLE * A.diagonal()) & (rounding * inverse**2 @ A.diagonal() < 1)
-    return inverse if sound.all() else None
+        return False
+    diagonal[:] = 1
+    return bool(L.diagonal().dot(diagonal) > 0)  # or there is a NaN
 
 
-def _semidefinite(A: np.ndarray) -> np.ndarray:
-    """L⁻¹ row by row, skipping the pivots that are lost in rounding."""
+def _semidefinite(A: np.ndarray, rounding: float) -> np.ndarray:
+    """L⁻¹ row by row, skipping the pivots that are lost in rounding. Its row j is v / √pivot."""
     inverse, diagonal = np.zeros_like(A), np.abs(A.diagonal())
     for j in range(len(A)):
         row = inverse @ A[j]
         pivot, v = A[j, j] - row @ row, -row @ inverse
         v[j] = 1
-        if pivot > max(NEGLIGIBLE * diagonal[j], ROUNDING * v**2 @ diagonal):
+        if pivot > max(NEGLIGIBLE * diagonal[j], rounding * v**2 @ diagonal):
             inverse[j] = v / np.sqrt(pivot)
     return inverse
