@@ -13,8 +13,9 @@ from scipy.spatial.transform import Rotation
 
 import hatvee as hv
 from hatvee import SE3, SO3
-from hatvee.tracing import Formula, finite_only
+from hatvee.tracing import Formula, Sum, finite_only
 from hatvee.tracing.native import Signature
+from hatvee.tracing.native.branches import branches
 from hatvee.tracing.native.entry import entry
 from hatvee.tracing.native.loop import loop
 
@@ -44,6 +45,89 @@ def test_arctangent(dtype, rng):
     assert abs(angle(y, x) / exact - 1).max() <= 2 * np.finfo(dtype).eps
     special = np.array([0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan], dtype)
     np.testing.assert_allclose(angle(special[:, None], special), np.arctan2(special[:, None], special), rtol=1e-7)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_logarithm(dtype, rng):
+    info, log = np.finfo(dtype), Formula(np.log, ())
+    near_one = 1 + rng.choice([-1, 1], 20000) * 10 ** rng.uniform(np.log10(info.eps), -0.1, 20000)
+    x = np.concatenate([2 ** rng.uniform(info.minexp - info.nmant, info.maxexp - 1, 20000), near_one]).astype(dtype)
+    exact = np.log(x.astype(np.longdouble))
+    assert (abs(log(x) - exact) <= info.eps * abs(exact)).all()
+    special = log(np.array([1, 0, -0.0, -1, np.inf, -np.inf, np.nan], dtype))
+    np.testing.assert_array_equal(special, [0, -np.inf, -np.inf, np.nan, np.inf, np.nan, np.nan])
+
+
+def test_a_branch_is_skipped_only_if_no_lane_takes_it(rng):
+    def piecewise(x):
+        root = np.sqrt(abs(x))
+        far = np.sin(root) / root
+        first = np.where(abs(x) < 1, np.exp(x) / (2 + x), np.where(far > 0, far, -far / x))
+        return np.stack([first, np.where(abs(x) < 1, x, np.cos(root) * first / root + (far > 0))])
+
+    formula = Formula(piecewise, ())
+    assert {branch.outcome for branch in branches(formula.program.line).values()} == {True, False}
+    mixed = rng.normal(size=1000) * 10 ** rng.uniform(-2, 2, 1000)
+    order = np.argsort(abs(mixed))  # so that most vectors take one branch only
+    np.testing.assert_allclose(formula(mixed), piecewise(mixed).T, rtol=1e-12)
+    np.testing.assert_array_equal(formula(mixed[order]), formula(mixed)[order])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("G", [hv.SO2, hv.SE2, SO3, SE3, hv.Sim3])
+def test_the_loop_for_long_batches_gives_the_same_digits(G, dtype, rng):
+    tau = (rng.normal(size=(2, 1001, G.dof)) * 10 ** rng.uniform(-3, 0.5, (2, 1001, 1))).astype(dtype)
+    X, Y = G.exp(tau).params
+    for name, args in {"exp": [tau[0]], "log": [X], "compose": [X, Y], "minus_right": [X, Y]}.items():
+        formula = getattr(G._run, name)
+        short = formula(*args)
+        repeats = 2 * formula.program.kernels[np.dtype(dtype)]._thread_rows // len(X) + 1
+        long = formula(*(np.tile(x, (repeats, 1)) for x in args))
+        np.testing.assert_array_equal(long, np.tile(short, (repeats, 1)), name)
+
+
+def _terms(v, w, c):
+    return np.sqrt(abs(w)) * (v - c), np.outer(v, v), 1.0
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_sum_counts_each_row_once(dtype, rng):
+    total, c = Sum(Formula(_terms, (3,), (), (3,)), varying=2), np.array([1, 2, 3], dtype)
+    for count in [*range(140), 300_001]:
+        v, w = rng.integers(-3, 4, (count, 6)).astype(dtype)[:, ::2], rng.choice([1, 4], count).astype(dtype)
+        expected = np.sqrt(w) @ (v - c), v.T @ v, count  # whole numbers, so that any order is exact
+        for given in v, v.copy():
+            for found, exact in zip(total.call(given, w, c), expected, strict=True):
+                assert found.dtype == dtype
+                np.testing.assert_array_equal(found, exact)
+
+
+@pytest.mark.parametrize("batch", [(400_000,), (30_000, 2)])
+def test_a_sum_is_the_same_on_any_number_of_threads(batch, rng, monkeypatch):
+    total = Sum(Formula(_terms, (3,), (), (3,)), varying=1)
+    v, c, results = rng.normal(size=(*batch, 3)), rng.normal(size=(*batch[1:], 3)), []
+    for threads in ("1", "3"):
+        monkeypatch.setenv("HATVEE_THREADS", threads)
+        results.append(total.call(v, 4.0, c)[0])
+    np.testing.assert_array_equal(*results)
+    np.testing.assert_allclose(results[0], 2 * (v - c).sum(0), rtol=1e-9)
+
+
+def test_native_code_makes_elements_of_a_subclass_and_leaks_nothing():
+    class Note:
+        pass
+
+    class Noted(Note, SO3):
+        pass
+
+    X = start = Noted.exp(np.ones(3))
+    X = X.inverse().inverse()
+    before = sys.getrefcount(Noted), sys.getallocatedblocks()
+    for _ in range(5000):
+        X = X.inverse()
+        X.note = "kept"
+    assert sys.getrefcount(Noted) == before[0] and sys.getallocatedblocks() < before[1] + 500
+    assert type(X) is Noted and X.note == "kept" and X.approx_equal(start)
 
 
 LAYOUTS = {
@@ -107,6 +191,10 @@ def test_native_code_refuses_what_does_not_fit(wrong):
     SO3.exp(np.zeros(3))
     with pytest.raises(hv.InputError, match="SO3.exp"):
         SO3.exp(wrong)
+
+
+def test_an_argument_may_have_no_numbers():
+    np.testing.assert_array_equal(Formula(lambda a, b: 2 * a, (2,), (0, 4))(np.ones(2), np.ones((0, 4))), [2, 2])
 
 
 def test_batches_of_different_lengths_are_refused():

@@ -14,8 +14,6 @@ from hatvee.tracing import Formula, Shape, Traced, constant, derivative, finite_
 
 ROUNDING = 5e-3  # how far an entry of a given matrix may be from the group's: three printed digits are enough
 
-_new = object.__new__
-
 
 class Group(Manifold):
     """The base of every group, the user's own too.
@@ -202,9 +200,7 @@ class Group(Manifold):
         >>> SO3.exp([0, 0, np.pi / 2]).apply([1, 0, 0]).round(3)
         array([0., 1., 0.])
         """
-        element = _new(cls)  # `_of`, written out here and in `@`: the call would add a fifth to their time
-        element._data = cls._run.exp.call(tau)
-        return element
+        return cls._run.exp.make(tau)
 
     @classmethod
     def from_matrix(cls, matrix: Array, project: bool = False) -> Self:
@@ -213,7 +209,7 @@ class Group(Manifold):
         >>> SO2.from_matrix([[0.8776, -0.4794], [0.4794, 0.8776]]).log().round(4)
         array([0.5])
         """
-        return cls._of((cls._run.project if project else cls._run.from_matrix).call(matrix))
+        return (cls._run.project if project else cls._run.from_matrix).make(matrix)
 
     @classmethod
     def _assemble(cls, *parts: tuple[Any, Any]) -> Self:
@@ -224,7 +220,7 @@ class Group(Manifold):
             if part is not None
         ]
         layout = tuple((kind, part is not None) for part, kind in parts)
-        return cls._of(cls._assembler(layout).call(*given)) if given else cls.identity()
+        return cls._assembler(layout).make(*given) if given else cls.identity()
 
     @classmethod
     @cache
@@ -248,12 +244,9 @@ class Group(Manifold):
 
     def __matmul__(self, other: Self) -> Self:
         """The product X Y."""
-        cls = type(self)
-        if type(other) is not cls:
+        if type(other) is not type(self):
             self._refuse_product(other)
-        element = _new(cls)
-        element._data = cls._run.compose.call(self._data, other._data)
-        return element
+        return self._run.compose.make(self._data, other._data)
 
     def _refuse_product(self, other: Any) -> NoReturn:
         name = type(self).__name__
@@ -276,7 +269,7 @@ class Group(Manifold):
         >>> SO2.from_angle(0.5).inverse().log()
         array([-0.5])
         """
-        return self._of(self._run.inverse.call(self._data))
+        return self._run.inverse.make(self._data)
 
     def between(self, other: Self) -> Self:
         """X⁻¹ Y, without losing digits when both are far from the origin.
@@ -284,7 +277,7 @@ class Group(Manifold):
         >>> SE2.from_xyangle([1, 0, 0]).between(SE2.from_xyangle([3, 0, 0])).translation
         array([2., 0.])
         """
-        return self._of(self._run.between.call(self._data, self._same(other, "between")._data))
+        return self._run.between.make(self._data, self._same(other, "between")._data)
 
     def log(self) -> Array:
         """Log(X): the tangent vector, with angles of at most π, whose Exp is X.

@@ -96,6 +96,9 @@ class Manifold(metaclass=ManifoldType):
     def _random(cls, shape: Shape, rng: np.random.Generator) -> Self:
         raise NotImplementedError
 
+    def _interpolate(self, other: Self, t: Array) -> Self:
+        return self + t * (other - self)
+
     # Derivatives on the manifold follow from their definition, by plus and minus.
 
     def _pull_plus(self, cotangent: Traced, side: Side) -> Traced:
@@ -112,7 +115,8 @@ class Manifold(metaclass=ManifoldType):
     def _formulas(cls) -> dict[str, Formula]:
         tangent = (cls.dof,)
         formulas = {
-            "from_params": cls._formula("from_params", cls._from_params, (cls.param_size,), rules=cls._params_rules)
+            "from_params": cls._formula("from_params", cls._from_params, (cls.param_size,), rules=cls._params_rules),
+            "interpolate": cls._formula("interpolate", cls._interpolate, cls, cls, (), rules=finite_only),
         }
         for side in ("right", "left"):
             plus, minus = partial(cls._plus, side=side), partial(cls._minus, side=side)
@@ -124,18 +128,26 @@ class Manifold(metaclass=ManifoldType):
         return formulas
 
     @classmethod
-    def _formula(cls, name: str, hook: Callable[..., Any], *kinds: Any, **options: Any) -> Formula:
-        """A hook as a formula on plain arrays. Each of `kinds` is a manifold or a shape."""
+    def _formula(
+        cls, name: str, hook: Callable[..., Any], *kinds: Any, several: bool = False, **options: Any
+    ) -> Formula:
+        """A hook as a formula on plain arrays. Each of `kinds` is a manifold or a shape.
 
-        def on_arrays(*args: Traced) -> Traced:
+        Its `call` gives the result's numbers, and its `make` gives the element of this manifold that has them. A hook
+        with `several` results returns them as a tuple.
+        """
+
+        def unwrapped(result: Any) -> Traced:
+            return number(result._data if isinstance(result, Manifold) else result)
+
+        def on_arrays(*args: Traced) -> tuple[Traced, ...]:
             result = hook(*(x if isinstance(kind, tuple) else kind._of(x) for kind, x in zip(kinds, args, strict=True)))
-            if isinstance(result, Manifold):
-                formula.packed = (0,)
-                result = result._data
-            return number(result)
+            results = result if several else (result,)
+            formula.packed = tuple(k for k, value in enumerate(results) if isinstance(value, Manifold))
+            return tuple(map(unwrapped, results))
 
         shapes = [kind if isinstance(kind, tuple) else (kind.param_size,) for kind in kinds]
-        formula = Formula(on_arrays, *shapes, name=f"{cls.__name__}.{name}", **options)
+        formula = Formula(on_arrays, *shapes, name=f"{cls.__name__}.{name}", holder=cls, **options)
         return formula
 
     @classmethod
@@ -154,7 +166,7 @@ class Manifold(metaclass=ManifoldType):
         >>> SO2.from_params([0.0, 2.0]).params
         array([0., 1.])
         """
-        return cls._of(cls._run.from_params.call(params))
+        return cls._run.from_params.make(params)
 
     @classmethod
     def random(cls, shape: int | Shape = (), rng: Rng = None) -> Self:
@@ -174,7 +186,7 @@ class Manifold(metaclass=ManifoldType):
         array([0., 1.])
         """
         formula = self._run.plus_right if is_right(side) else self._run.plus_left
-        return self._of(formula.call(self._data, tau))
+        return formula.make(self._data, tau)
 
     def minus(self, other: Self, side: Side = "right") -> Array:
         """Y ⊖ X = Log(X⁻¹ Y), also written `Y - X`; on the left, Log(Y X⁻¹).

@@ -32,7 +32,7 @@ class SE2(Rigid[SO2]):
         >>> SE2.from_xyangle([1, 2, 0]).params
         array([1., 2., 1., 0.])
         """
-        return cls._of(cls._run.from_xyangle.call(xya))
+        return cls._run.from_xyangle.make(xya)
 
     def as_xyangle(self) -> Array:
         """(x, y, angle), with the angle in (-π, π].

@@ -109,8 +109,8 @@ def cot_term_from(x: Any, half_cot: Callable[[Any], Any]) -> Any:
 
 def angle_over_sine(sine_squared: Any, cosine: Any) -> Any:
     """φ / sin φ, for φ in [0, π/2]"""
-    series = [comb(2 * n, n) / 4**n / (2 * n + 1) for n in range(_TERMS)]
-    return near_zero(sine_squared, series, lambda x: np.arctan2(np.sqrt(x), cosine) / np.sqrt(x), switch=0.02)
+    series = [comb(2 * n, n) / 4**n / (2 * n + 1) for n in range(14)]
+    return near_zero(sine_squared, series, lambda x: np.arctan2(np.sqrt(x), cosine) / np.sqrt(x), switch=1 / 16)
 
 
 @formula(())

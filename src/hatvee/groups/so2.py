@@ -34,7 +34,7 @@ class SO2(UnitVector, Rotation):
         >>> SO2.from_angle([0.1, 0.2, 0.3]).shape
         (3,)
         """
-        return cls._of(cls._run.from_angle.call(angle))
+        return cls._run.from_angle.make(angle)
 
     def as_angle(self) -> Array:
         """The angles, in (-π, π].

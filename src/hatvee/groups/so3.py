@@ -75,9 +75,11 @@ class SO3(UnitVector, Rotation):
         K = np.block([[matrix + matrix.T + (1 - trace) * np.eye(3), axis[:, None]], [axis, 1 + trace]])
         q, largest = K[3], K[3, 3]
         for i in range(3):  # the row with the largest diagonal entry loses no digits
-            q, largest = np.where(K[i, i] > largest, K[i], q), np.maximum(K[i, i], largest)
-        for _ in range(5):  # each step shrinks the error by the matrix's own distance from the group
-            q = K @ q
+            larger = K[i, i] > largest
+            q, largest = np.where(larger, K[i], q), np.where(larger, K[i, i], largest)
+        # Each product with K shrinks the error by the matrix's own distance from the group, so few are often enough.
+        q, gap = K @ (K @ q), matrix.T @ matrix - np.eye(3)
+        q = np.where(np.all(abs(gap) <= 1e-9), q, K @ (K @ (K @ q)))
         return cls._of(q * (1 / np.sqrt(q @ q)))
 
     def _adjoint(self) -> Array:
@@ -129,7 +131,7 @@ class SO3(UnitVector, Rotation):
         >>> SO3.from_quat([2, 0, 0, 0], scalar_first=True).params
         array([0., 0., 0., 1.])
         """
-        return cls._of(cls._from_quat(bool(scalar_first)).call(quat))
+        return cls._from_quat(bool(scalar_first)).make(quat)
 
     def as_quat(self, canonical: bool = False, scalar_first: bool = False) -> Array:
         """The unit quaternions. If `canonical`, the first of w, x, y, z that is not 0 is positive.
@@ -149,7 +151,7 @@ class SO3(UnitVector, Rotation):
         array([0.   , 0.   , 1.571])
         """
         formula = cls._from_euler(str(seq), bool(degrees))
-        return cls._of(formula.call([angles] if len(seq) == 1 and np.ndim(angles) == 0 else angles))
+        return formula.make([angles] if len(seq) == 1 and np.ndim(angles) == 0 else angles)
 
     def as_euler(self, seq: str, degrees: bool = False) -> Array:
         """The three angles about the axes in `seq`. At gimbal lock the third is 0, as in SciPy.

@@ -7,12 +7,14 @@ from hatvee.tracing.formulas import Formula, finite_only, formula, step
 from hatvee.tracing.graph import Graph
 from hatvee.tracing.libraries import namespace
 from hatvee.tracing.recording import recorded
+from hatvee.tracing.sums import Sum
 from hatvee.tracing.traced import Shape, Traced, constant, number, symbol, user_code
 
 __all__ = [
     "Formula",
     "Graph",
     "Shape",
+    "Sum",
     "Traced",
     "as_array",
     "constant",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,11 @@ FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 def _unpacked(data: bytes) -> np.ndarray:
     return np.frombuffer(data)
+
+
+def common_dtype(values: Sequence[Any]) -> np.dtype:
+    """float32 if every array is. Python's floats have no say."""
+    return FLOAT32 if {value.dtype for value in values if type(value) is not float} == {FLOAT32} else FLOAT64
 
 
 def as_array(value: Any, name: str) -> Any:

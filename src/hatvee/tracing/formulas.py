@@ -13,7 +13,7 @@ import numpy as np
 from hatvee.errors import InputError, first_index, place, shown
 from hatvee.lazy import lazy
 from hatvee.tracing import libraries
-from hatvee.tracing.conversion import FLOAT32, FLOAT64, as_array
+from hatvee.tracing.conversion import FLOAT64, as_array, common_dtype
 from hatvee.tracing.derivatives import pullback
 from hatvee.tracing.graph import Graph
 from hatvee.tracing.program import Program
@@ -31,6 +31,7 @@ class Formula:
     `pullback(cotangent, output, *args)` replaces the automatic derivative, and returns a cotangent for each argument.
     `rules(*args)` gives the conditions that input must meet besides giving finite numbers, each under its message.
     The outputs whose numbers are in `packed` come back as `bytes` for one element, which is quicker to make.
+    `make` is `holder._of(call(...))`, and native too. A `holder` is a class with one slot, which `_of` fills.
     """
 
     living: ClassVar[WeakValueDictionary[str, Formula]] = WeakValueDictionary()  # by their `key`
@@ -47,13 +48,15 @@ class Formula:
         pullback: Callable[..., tuple[Any, ...]] | None = None,
         rules: Callable[..., dict[str, Any]] | None = None,
         packed: Sequence[int] = (),
+        holder: Any = None,
     ):
         self.function, self.shapes, self.name = function, shapes, name or function.__name__
-        self.pullback, self.rules, self.packed = pullback, rules, packed
+        self.pullback, self.rules, self.packed, self.holder = pullback, rules, packed, holder
         self._start()
 
     def _start(self) -> None:
         self.call: Callable[..., Any] = self._dispatch
+        self.make: Callable[..., Any] = self._make
         self._native: Callable[..., Any] = self._dispatch
         self._bound: set[np.dtype] = set()
         self._transposed: dict[tuple[bool, ...], Formula] = {}
@@ -65,7 +68,8 @@ class Formula:
 
     def __getstate__(self) -> dict[str, Any]:
         """Only the definition travels, as it does with a group that a notebook defines."""
-        return {name: getattr(self, name) for name in ("function", "shapes", "name", "pullback", "rules", "packed")}
+        names = "function", "shapes", "name", "pullback", "rules", "packed", "holder"
+        return {name: getattr(self, name) for name in names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -119,20 +123,25 @@ class Formula:
 
     def run(self, values: Sequence[Any]) -> Sequence[Any]:
         """The outputs for NumPy arrays and Python floats."""
-        given = values[: len(values) - self.recorded]
-        dtype = FLOAT32 if {value.dtype for value in given if type(value) is not float} == {FLOAT32} else FLOAT64
+        dtype = common_dtype(values[: len(values) - self.recorded])
         arrays = [np.asarray(value, dtype) for value in values]
         if dtype in self._bound and (results := self.program.kernels[dtype].attempt(arrays)) is not None:
             return results
         self.batch(arrays)
         results = self.program.run(arrays, dtype)
         if dtype not in self._bound and dtype in self.program.kernels:
-            self._bound.add(dtype)
-            self._native = self.program.kernels[dtype].bind(self._native)
-            self.call = self._choose if self._hidden else self._native
+            self._bind(dtype)
         if results is None:
             raise self.fault(arrays)
         return results
+
+    def _bind(self, dtype: np.dtype) -> None:
+        kernel = self.program.kernels[dtype]
+        self._bound.add(dtype)
+        self._native = kernel.bind(self._native)
+        self.call = self._choose if self._hidden else self._native
+        if self.holder and dtype == FLOAT64 and not self._hidden:
+            self.make = kernel.bind(self._make, self.holder)
 
     def fault(self, arrays: list[np.ndarray]) -> InputError:
         """Name the first element that breaks a rule."""
@@ -152,7 +161,10 @@ class Formula:
         """From now on, reach native code through Python, because `torch.compile` cannot read past it."""
         Formula._hidden = True
         for formula in list(cls.living.values()):
-            formula.call = formula._choose
+            formula.call, formula.make = formula._choose, formula._make
+
+    def _make(self, *args: Any) -> Any:
+        return self.holder._of(self.call(*args))
 
     def _choose(self, *args: Any) -> Any:
         return self._dispatch(*args) if libraries.find(args) else self._native(*args)

@@ -14,14 +14,18 @@ from hatvee.tracing.traced import Shape, Traced, constant, number, symbol
 _FOLDED = 4096  # numbers in the largest constant that is worked out ahead
 
 
-def ordered(ends: Iterable[Any], seen: set[Any]) -> Iterator[Any]:
-    """The nodes that `ends` depend on, each after its `args`. Skips those in `seen`, and adds the rest to it."""
+def arguments(node: Any) -> Iterable[Any]:
+    return getattr(node, "args", ())
+
+
+def ordered(ends: Iterable[Any], seen: set[Any], needs: Callable[[Any], Iterable[Any]] = arguments) -> Iterator[Any]:
+    """The nodes that `ends` depend on, each after what it `needs`. Skips those in `seen`, and adds the rest to it."""
     stack = [(None, iter(ends))]
     while stack:
         for node in stack[-1][1]:
             if node not in seen:
                 seen.add(node)
-                stack.append((node, iter(getattr(node, "args", ()))))
+                stack.append((node, iter(needs(node))))
                 break
         else:
             node = stack.pop()[0]

@@ -117,5 +117,10 @@ def _rows(array: np.ndarray, lead: Shape, batch: Shape, shape: Shape) -> np.ndar
         array = array.reshape(1, *shape)
     else:
         array = array.reshape(shape)
+    return contiguous(array, shape)
+
+
+def contiguous(array: np.ndarray, shape: Shape) -> np.ndarray:
+    """One element of this shape or a flat batch of them, copied only if an element is not contiguous."""
     element = array[:1] if array.ndim > len(shape) else array
     return array if element.flags.c_contiguous else np.ascontiguousarray(array)

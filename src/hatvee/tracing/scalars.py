@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -136,11 +136,35 @@ def _where(test: Any, a: Any, b: Any) -> Any:
         return a if test else b
     if a == b:
         return a
-    if test.op == "not_equal" and test.args[1] == 0:  # a condition that was stored as 0 or 1
-        stored = test.args[0]
-        if stored.op == "where" and stored.args[1:] == (1, 0):
-            return operate("where", stored.args[0], a, b)
-    return None
+    return operate("where", test.args[0], b, a) if test.op == "logical_not" else None
+
+
+def _not(a: Any) -> Any:
+    return a.args[0] if a.op == "logical_not" else None
+
+
+def _nonzero(a: Any, b: Any) -> Any:
+    """a ≠ 0, for a condition that is stored as 0 or 1, or for a sum of such, as `np.any` and `np.all` make."""
+    if b != 0:
+        return None
+    tests: list[Scalar] = []
+    waiting = [a]
+    while waiting:
+        term = waiting.pop()
+        if type(term) is not Scalar or len(tests) > MAX_NUMBERS:
+            return None
+        if term.op == "add":
+            waiting += term.args
+        elif term.op == "where" and term.args[1:] in ((1, 0), (0, 1)):
+            tests.append(term.args[0] if term.args[1] else operate("logical_not", term.args[0]))
+        else:
+            return None
+    return reduce(partial(operate, "logical_or"), tests)
+
+
+def _zero(a: Any, b: Any) -> Any:
+    test = _nonzero(a, b)
+    return test and operate("logical_not", test)
 
 
 def _logic(neutral: bool, a: Any, b: Any) -> Any:
@@ -157,6 +181,10 @@ _SIMPLER: dict[str, Any] = {
     "divide": _divide,
     "negative": _negated,
     "where": _where,
+    "equal": _zero,
+    "not_equal": _nonzero,
+    "less": lambda a, b: _nonzero(b, a),
+    "logical_not": _not,
     "logical_and": partial(_logic, True),
     "logical_or": partial(_logic, False),
 }

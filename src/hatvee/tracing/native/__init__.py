@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import ctypes
 import math
+import struct
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, partial, reduce
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from hatvee import machine, threads
+from hatvee.lazy import lazy
+from hatvee.tracing.native.branches import SLOW
 from hatvee.tracing.native.code import Signature
-from hatvee.tracing.native.entry import entry, symbols
+from hatvee.tracing.native.entry import address, entry, symbols
 from hatvee.tracing.native.loop import loop
 from hatvee.tracing.scalars import Line
 
 __all__ = ["Kernel", "Signature"]
 
-_THREAD_WORK = 8_000_000  # operations that repay waking a thread: about 0.2 ms
+_THREAD_WORK = 4_000_000  # operations that repay waking a thread: about 0.1 ms
+_SHORT_LINE = 600  # operations; a longer line hides its own waits, and is slow to compile
+_AHEAD = 96  # rows
 _METH_FASTCALL = 0x80
 
 _Loop = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
@@ -41,21 +47,46 @@ def _definition(address: int) -> _MethodDef:
     return _MethodDef(b"kernel", address, _METH_FASTCALL, None)
 
 
+def _interleaved(line: Line, signature: Signature) -> int:
+    """How many vectors to work on at once, so that the processor need not wait on a chain of slow operations."""
+    slow = sum(value.op in SLOW for value in line.operations)
+    if not len(line.operations) <= min(100 * slow, _SHORT_LINE):
+        return 1
+    moved = [shape for k, shape in enumerate(signature.inputs) if k not in signature.shared]
+    moved += () if signature.summed else signature.outputs
+    return 4 if sum(map(math.prod, moved)) <= 12 else 2  # more would not fit the registers
+
+
 class Kernel:
     """A compiled line."""
 
     def __init__(self, line: Line, signature: Signature):
-        self.signature = signature
+        self.line, self.signature = line, signature
         work = len(line.operations) + 4 * sum(map(math.prod, signature.inputs + signature.outputs)) + 1
         self._thread_rows = _THREAD_WORK // work
-        source = loop(line, signature, machine.vector_bytes()) + entry(signature, 2 * self._thread_rows)
+        vectors = _interleaved(line, signature) if signature.summed else 1
+        source = loop(line, signature, vectors * machine.vector_bytes()) + entry(signature, 2 * self._thread_rows)
         loop_address, self._entry = machine.load(source, ["loop", "entry"], symbols(), lambda: source)
         self._loop = _Loop(loop_address)
         self._call = self.bind(lambda *args: None)
 
-    def bind(self, fallback: Callable[..., Any]) -> Callable[..., Any]:
-        """A built-in function that runs the kernel, and calls `fallback` on the arguments that it cannot take."""
-        function: Callable[..., Any] = _new_function(ctypes.addressof(_definition(self._entry)), fallback, None)
+    @lazy
+    def _long_loop(self) -> Any:
+        """The same arithmetic, laid out for batches so long that they repay compiling it again."""
+        if len(self.line.operations) > _SHORT_LINE:
+            return self._loop
+        source = loop(
+            self.line, self.signature, _interleaved(self.line, self.signature) * machine.vector_bytes(), _AHEAD
+        )
+        return _Loop(*machine.load(source, ["loop"], {}, lambda: source))
+
+    def bind(self, fallback: Callable[..., Any], holder: type | None = None) -> Callable[..., Any]:
+        """A built-in function that runs the kernel, and calls `fallback` on the arguments that it cannot take.
+
+        With a `holder`, it gives an instance of that class, whose first slot has the result.
+        """
+        definition = ctypes.addressof(_definition(self._entry))
+        function: Callable[..., Any] = _new_function(definition, (fallback, holder), None)
         return function
 
     def attempt(self, inputs: Sequence[np.ndarray]) -> Sequence[Any] | None:
@@ -68,14 +99,29 @@ class Kernel:
         signature = self.signature
         if 0 < count <= 2 * self._thread_rows:
             return self.attempt(inputs)
-
+        if signature.summed:
+            return self._add_up(inputs, count)
         outputs = [np.empty((count, *shape), signature.dtype) for shape in signature.outputs]
-        operands = list(zip([*inputs, *outputs], signature.inputs + signature.outputs, strict=True))
-        Table = ctypes.c_int64 * len(operands)
-        addresses = Table(*(array.ctypes.data for array, _ in operands))
-        strides = Table(*(array.strides[0] if array.ndim > len(shape) else 0 for array, shape in operands))
-        parts = min(threads.count(), count // self._thread_rows)
-        tasks = [
-            partial(self._loop, count * k // parts, count * (k + 1) // parts, addresses, strides) for k in range(parts)
-        ]
-        return None if any(threads.run(tasks)) else outputs
+        tables = self._tables([*inputs, *outputs])
+        pieces = self._pieces(count, min(threads.count(), count // self._thread_rows))
+        return None if any(threads.run([partial(self._long_loop, *rows, *tables) for rows in pieces])) else outputs
+
+    def _add_up(self, inputs: Sequence[np.ndarray], count: int) -> list[np.ndarray]:
+        """The pieces do not depend on the number of threads, so neither does the rounding."""
+        signature = self.signature
+        pieces = self._pieces(count, 2 << (count // (16 * self._thread_rows)).bit_length())
+        sums = [[np.zeros(shape, signature.dtype) for shape in signature.outputs] for _ in pieces]
+        tables = [self._tables([*inputs, *outputs]) for outputs in sums]
+        threads.run([partial(self._loop, *rows, *table) for rows, table in zip(pieces, tables, strict=True)])
+        return [np.asarray(reduce(np.add, terms)) for terms in zip(*sums, strict=True)]
+
+    def _pieces(self, count: int, parts: int) -> list[tuple[int, int]]:
+        """Ranges of rows. The first is the caller's, and is longer by what it does while the other threads wake."""
+        lead = min(self._thread_rows // 2, count)
+        return list(pairwise([0, *(lead + (count - lead) * k // parts for k in range(1, parts + 1))]))
+
+    def _tables(self, arrays: list[np.ndarray]) -> tuple[bytes, bytes]:
+        """The operands' addresses, and their strides from row to row."""
+        shapes, table = self.signature.inputs + self.signature.outputs, struct.Struct(f"{len(arrays)}q")
+        strides = (x.strides[0] if x.ndim > len(shape) else 0 for x, shape in zip(arrays, shapes, strict=True))
+        return table.pack(*map(address, arrays)), table.pack(*strides)

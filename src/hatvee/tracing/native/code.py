@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +12,14 @@ from hatvee.tracing.traced import Shape
 
 
 class Signature(NamedTuple):
-    """What a kernel reads and writes for one element. The `packed` outputs are `bytes` for a single element."""
+    """What a kernel reads and writes for one element."""
 
     inputs: tuple[Shape, ...]
     outputs: tuple[Shape, ...]
     dtype: np.dtype
-    packed: tuple[int, ...]
+    packed: tuple[int, ...] = ()  # the outputs that are `bytes` for a single element
+    summed: bool = False  # whether each output is one element, the sum over the rows
+    shared: tuple[int, ...] = ()  # the inputs that are always one element
 
 
 class Code:
@@ -27,7 +29,7 @@ class Code:
         self.lines = ["start:"]
         self.block = "start"
         self.declarations: dict[str, None] = {}
-        self._values: dict[str, str] = {}
+        self._values: dict[Hashable, Any] = {}
 
     def do(self, text: str) -> None:
         self.lines.append("  " + text)
@@ -42,6 +44,12 @@ class Code:
         if text not in self._values:
             self._values[text] = self.fresh(text)
         return self._values[text]
+
+    def once(self, key: Hashable, write: Callable[[], Any]) -> Any:
+        """The same for several instructions, which `write` writes."""
+        if key not in self._values:
+            self._values[key] = write()
+        return self._values[key]
 
     def label(self) -> str:
         return f"b{len(self.lines)}"
@@ -92,6 +100,33 @@ class VectorCode(Code):
     def any(self, test: Vector) -> str:
         return self.value(self.call("i1", f"llvm.vector.reduce.or.v{self.width}i1", (self.mask, test.name)))
 
+    def splat(self, kind: str, value: str) -> str:
+        """One number of this type in every lane."""
+        vector = f"<{self.width} x {kind}>"
+        first = self.value(f"insertelement {vector} poison, {kind} {value}, i32 0")
+        return self.value(f"shufflevector {vector} {first}, {vector} poison, <{self.width} x i32> zeroinitializer")
+
+    def total(self, x: Vector) -> str:
+        """The sum of the lanes, in an order that is fixed when the code is compiled."""
+        function = f"llvm.vector.reduce.fadd.{self.suffix}"
+        call = self.call(self.scalar, function, (self.scalar, "-0.0"), (self.vector, x.name))
+        return self.value(call.replace("call", "call reassoc", 1))
+
+    def frexp(self, x: Vector) -> tuple[Vector, Vector]:
+        """m in [1, 2) and e, with x = m 2ᵉ, for a positive x that is neither subnormal nor infinite."""
+        info = np.finfo(self.dtype)
+        kind = f"<{self.width} x i{info.bits}>"
+
+        def integer(instruction: str, a: str, b: int) -> str:
+            return self.value(f"{instruction} {kind} {a}, splat (i{info.bits} {b})")
+
+        bits, bias = self.value(f"bitcast {self.vector} {x.name} to {kind}"), info.maxexp - 1
+        mantissa = integer("or", integer("and", bits, 2**info.nmant - 1), bias << info.nmant)
+        exponent = integer("sub", integer("lshr", bits, info.nmant), bias)
+        casts = f"bitcast {kind} {mantissa}", f"sitofp {kind} {exponent}"
+        m, e = (Vector(self, self.value(f"{cast} to {self.vector}")) for cast in casts)
+        return m, e
+
     def each(self, function: str, *args: Any) -> Vector:
         """Call a C function of doubles on each lane."""
         wide, single = f"<{self.width} x double>", self.scalar == "float"
@@ -107,15 +142,26 @@ class VectorCode(Code):
 
     def rarely(self, test: Vector, slow: Callable[[], Vector], usual: Vector) -> Vector:
         """`where(test, slow(), usual)`, without running `slow` unless some lane needs it."""
+        hint = ', !prof !{!"branch_weights", i32 1, i32 9999}'
+        return self.if_any(test, lambda: [self.where(test, slow(), usual)], [(self.vector, usual.name)], hint)[0]
+
+    def if_any(
+        self, test: Vector, work: Callable[[], Sequence[Vector]], skipped: Sequence[tuple[str, str]], hint: str = ""
+    ) -> list[Vector]:
+        """The results of `work` if the test holds in some lane, and else the types and values in `skipped`."""
         needed, before, label = self.any(test), self.block, self.label()
-        self.do(f'br i1 {needed}, label %{label}, label %{label}.end, !prof !{{!"branch_weights", i32 1, i32 9999}}')
+        self.do(f"br i1 {needed}, label %{label}, label %{label}.end{hint}")
         self.begin(label)
-        known = dict(self._values)
-        mixed = self.where(test, slow(), usual)
-        self._values = known
+        known = len(self._values)
+        results, last = work(), self.block
+        while len(self._values) > known:  # what follows cannot use the values of a block that may not run
+            self._values.popitem()
         self.do(f"br label %{label}.end")
         self.begin(f"{label}.end")
-        return Vector(self, self.fresh(f"phi {self.vector} [{mixed.name}, %{label}], [{usual.name}, %{before}]"))
+        return [
+            Vector(self, self.fresh(f"phi {kind} [{result.name}, %{last}], [{other}, %{before}]"))
+            for result, (kind, other) in zip(results, skipped, strict=True)
+        ]
 
 
 def _operator(instruction: str, reflected: bool = False) -> Callable[[Vector, Any], Vector]:

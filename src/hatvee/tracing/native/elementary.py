@@ -1,4 +1,4 @@
-"""The graph's operations on vectors. Sine, cosine and arctangent are inline polynomials, good to 2 ulp."""
+"""The graph's operations on vectors. Sine, cosine, arctangent and logarithm are inline polynomials, good to 2 ulp."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
+
+import numpy as np
 
 from hatvee.tracing.native.code import Vector, VectorCode
 
@@ -23,6 +25,7 @@ _LOGIC = {"logical_and": "and", "logical_or": "or", "logical_not": "xor"}
 _INTRINSICS = {"absolute": "fabs", "floor": "floor", "sqrt": "sqrt"}
 
 _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487472")
+_LOG_TWO = Fraction("0.693147180559945309417232121458176568075500134360255254120680")
 
 # Chebyshev fits of (atan(t)/t - 1)/t² in t², for |t| ≤ tan(π/8).
 _ARCTANGENT = {
@@ -41,8 +44,8 @@ _ARCTANGENT = {
 }
 
 
-def emit(code: VectorCode, op: str, args: list[Any], circles: dict[Vector, tuple[Vector, Vector]]) -> Vector:
-    """Write one operation. `circles` remembers the sine and cosine of each angle, which come as a pair."""
+def emit(code: VectorCode, op: str, args: list[Any]) -> Vector:
+    """Write one operation."""
     if op in _INSTRUCTIONS:
         return code.binary(_INSTRUCTIONS[op], *args)
     if op in _LOGIC:
@@ -55,10 +58,10 @@ def emit(code: VectorCode, op: str, args: list[Any], circles: dict[Vector, tuple
         return code.where(*args)
     if op == "arctan2":
         return _arctan2(*(Vector(code, code.text(arg)) for arg in args))
+    if op == "log":
+        return _log(args[0])
     if op in ("sin", "cos"):
-        if args[0] not in circles:
-            circles[args[0]] = _sine_and_cosine(args[0])
-        return circles[args[0]][op == "cos"]
+        return code.once((args[0].name, "circle"), lambda: _sine_and_cosine(args[0]))[op == "cos"]
     return code.each("pow" if op == "power" else op, *args)
 
 
@@ -96,6 +99,21 @@ def _sine_and_cosine(angle: Vector) -> tuple[Vector, Vector]:
     k = k - 4 * code.intrinsic("rint", k * 0.25)
     odd, half = abs(k).equals(1), 1 - abs(k)
     return code.where(odd, k * cosine, half * sine), code.where(odd, -(k * sine), half * cosine)
+
+
+def _log(x: Vector) -> Vector:
+    code, info = x.code, np.finfo(x.code.dtype)
+    m, e = code.frexp(x)
+    high = m > math.sqrt(2)
+    f, e = code.where(high, 0.5 * m, m) - 1, code.where(high, e + 1, e)
+
+    # log(1 + f) = 2 atanh s = 2s + s·tail, where s = f/(2 + f). Writing 2s as f - s f keeps the leading term exact.
+    s = f / (2 + f)
+    tail = s * s * _horner(s * s, [2 / (2 * n + 3) for n in range(10 if code.scalar == "double" else 4)])
+    short = round(_LOG_TWO * 2**12) / 2**12  # its product with e is exact
+    usual = e * short + (f - (s * (f - tail) - e * float(_LOG_TWO - Fraction(short))))
+    ordinary = code.logic("and", x > float(info.tiny), x < math.inf)
+    return code.rarely(code.logic("xor", ordinary), lambda: code.each("log", x), usual)
 
 
 def _arctan2(y: Vector, x: Vector) -> Vector:

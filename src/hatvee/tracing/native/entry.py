@@ -1,9 +1,10 @@
 """The way in from Python: a `METH_FASTCALL` function that checks its arguments, makes the outputs and runs the loop.
 
-    ptr @entry(ptr fallback, ptr args, i64 count)
+    ptr @entry(ptr (fallback, holder), ptr args, i64 count)
 
 It takes, for each input, an array of the right dtype that holds one element or a flat batch, or the `bytes` of one
 element, or a Python float. Anything else, a batch long enough for threads, and a fault go to `fallback(*args)`.
+Unless `holder` is None, the result comes back in the first slot of a new instance of that class.
 """
 
 from __future__ import annotations
@@ -20,9 +21,11 @@ _HEAD = object.__basicsize__
 _TYPE, _LENGTH, _TEXT = _HEAD - 8, _HEAD, bytes.__basicsize__ - 1
 _DATA, _NDIM, _DIMS, _STRIDES, _DTYPE = _HEAD, _HEAD + 8, _HEAD + 16, _HEAD + 24, _HEAD + 40
 _CHARACTER, _BYTE_ORDER = _HEAD + 9, _HEAD + 10
+_ITEMS, _SLOT = tuple.__basicsize__, _HEAD
 _PYARRAY_NEW = 93  # its place in NumPy's table of C functions
 
 _SINGLE = -1  # the number of rows while no argument has had a batch axis
+_NEVER = -2  # a number of rows that no batch agrees with
 _SHORT = 256  # rows that are not worth releasing the GIL for
 
 
@@ -34,8 +37,14 @@ def symbols() -> dict[str, int]:
         "ndarray": id(np.ndarray),
         "bytes": id(bytes),
         "real": id(float),
+        "none": id(None),
         "PyArray_New": table[_PYARRAY_NEW],
     }
+
+
+def address(array: np.ndarray) -> int:
+    """`array.ctypes.data`, several times faster."""
+    return ctypes.c_ssize_t.from_address(id(array) + _DATA).value
 
 
 def entry(signature: Signature, max_rows: int) -> str:
@@ -45,8 +54,11 @@ def entry(signature: Signature, max_rows: int) -> str:
         code.accept(number, shape)
     rows = code.fresh("load i64, ptr %rows")
     code.require(code.value(f"icmp sle i64 {rows}, {max_rows}"))
+    if signature.summed:
+        code.require(code.value(f"icmp sgt i64 {rows}, 0"))
 
-    outputs = [code.allocate(k, shape, rows) for k, shape in enumerate(signature.outputs)]
+    made_rows = str(_SINGLE) if signature.summed else rows
+    outputs = [code.allocate(k, shape, made_rows) for k, shape in enumerate(signature.outputs)]
     if len(outputs) == 1:
         result = outputs[0]
     else:
@@ -58,13 +70,14 @@ def entry(signature: Signature, max_rows: int) -> str:
     fault = code.fresh(f"call i1 @run(i64 {end}, ptr %addresses, ptr %strides)")
     code.do(f"br i1 {fault}, label %faulty, label %good")
     code.begin("good")
-    code.do(f"ret ptr {result}")
+    code.do("ret ptr " + code.fresh(f"call ptr @hold(ptr %self, ptr {result})"))
     code.begin("faulty")
     code.release([result])
     code.do("br label %refuse")
     code.begin("refuse")
+    code.do(_field("fallback", "ptr", "self", _ITEMS))
     code.do(f"ret ptr {code.fresh('call ptr @PyObject_Vectorcall(ptr %fallback, ptr %args, i64 %count, ptr null)')}")
-    return _helpers(signature.dtype) + code.function("ptr @entry(ptr %fallback, ptr %args, i64 %count)")
+    return _helpers(signature.dtype) + code.function("ptr @entry(ptr %self, ptr %args, i64 %count)")
 
 
 class _Entry(Code):
@@ -76,8 +89,9 @@ class _Entry(Code):
         self.do(f"%addresses = alloca ptr, i64 {count}")
         self.do(f"%strides = alloca i64, i64 {count}")
         self.do(f"%dims = alloca i64, i64 {1 + max(map(len, signature.inputs + signature.outputs))}")
-        self.do("%rows = alloca i64")
-        self.do(f"store i64 {_SINGLE}, ptr %rows")
+        for name, rows in ("%rows", _SINGLE), ("%no_rows", _NEVER):
+            self.do(f"{name} = alloca i64")
+            self.do(f"store i64 {rows}, ptr {name}")
 
     def require(self, condition: str) -> None:
         label = self.label()
@@ -86,7 +100,8 @@ class _Entry(Code):
 
     def accept(self, number: int, shape: tuple[int, ...]) -> None:
         argument = self.fresh(f"load ptr, ptr {self.value(f'getelementptr ptr, ptr %args, i64 {number}')}")
-        self.require(self.fresh(f"call i1 @accept(ptr {argument}, {self._operand(number, shape)}, ptr %rows)"))
+        rows = "%no_rows" if number in self.signature.shared else "%rows"
+        self.require(self.fresh(f"call i1 @accept(ptr {argument}, {self._operand(number, shape)}, ptr {rows})"))
 
     def allocate(self, k: int, shape: tuple[int, ...], rows: str) -> str:
         operand = self._operand(len(self.signature.inputs) + k, shape)
@@ -131,6 +146,8 @@ def _helpers(dtype: np.dtype) -> str:
 @ndarray = external global i8
 @bytes = external global i8
 @real = external global i8
+@none = external global i8
+declare ptr @PyType_GenericAlloc(ptr, i64)
 declare ptr @PyArray_New(ptr, i32, ptr, i32, ptr, ptr, i32, i32, ptr)
 declare ptr @PyBytes_FromStringAndSize(ptr, i64)
 declare ptr @PyTuple_Pack(i64, ...)
@@ -195,7 +212,9 @@ check:
   %span = mul i64 %contiguous, %wanted
   %same_length = icmp eq i64 %found, %wanted
   %same_step = icmp eq i64 %step, %contiguous
-  %stepless = icmp sle i64 %wanted, 1
+  %short = icmp sle i64 %wanted, 1
+  %empty = icmp eq i64 %size, 0
+  %stepless = or i1 %short, %empty
   %dense = or i1 %same_step, %stepless
   %matches = and i1 %same_length, %dense
   br i1 %matches, label %axis, label %no
@@ -244,6 +263,26 @@ made:
   store ptr %data, ptr %address
   br label %done
 done:
+  ret ptr %object
+}}
+
+; Give the result to a new instance of the holder, if there is one.
+define internal ptr @hold(ptr %self, ptr %result) nounwind {{
+  {_field("holder", "ptr", "self", _ITEMS + 8)}
+  %bare = icmp eq ptr %holder, @none
+  br i1 %bare, label %plain, label %held
+plain:
+  ret ptr %result
+held:
+  %object = call ptr @PyType_GenericAlloc(ptr %holder, i64 0)
+  %failed = icmp eq ptr %object, null
+  br i1 %failed, label %release, label %made
+release:
+  call void @Py_DecRef(ptr %result)
+  ret ptr null
+made:
+  %slot = getelementptr i8, ptr %object, i64 {_SLOT}
+  store ptr %result, ptr %slot
   ret ptr %object
 }}
 

@@ -1,0 +1,63 @@
+"""A formula's outputs, summed over a batch as they are made."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hatvee import threads
+from hatvee.tracing.conversion import as_array, common_dtype
+from hatvee.tracing.formulas import Formula
+from hatvee.tracing.program import contiguous
+
+if TYPE_CHECKING:
+    from hatvee.tracing.native import Kernel
+
+_PIECE = 2**17  # numbers that are made before they are summed, where no kernel sums them; they stay in cache
+
+
+class Sum:
+    """`call` sums each output of a formula along the first batch axis. The formula has several, and no `rules`.
+
+    It takes NumPy arrays. The first `varying` have all the batch's axes, and the rest lack the first. The rounding
+    does not depend on the number of threads.
+    """
+
+    def __init__(self, formula: Formula, varying: int):
+        self.formula, self.varying = formula, varying
+        self.call: Callable[..., Any] = self._dispatch
+        self._kernels: dict[np.dtype, Kernel] = {}
+
+    def _dispatch(self, *args: Any) -> tuple[np.ndarray, ...]:
+        values = [as_array(arg, self.formula.name) for arg in args]
+        dtype = common_dtype(values)
+        arrays = [np.asarray(value, dtype) for value in values]
+        count, *rest = self.formula.batch(arrays)
+        if count and not rest and self.formula.program.line:
+            rows = [contiguous(x, shape) for x, shape in zip(arrays, self.formula.shapes, strict=True)]
+            return tuple(self._kernel(dtype).run(rows, count) or ())
+
+        def add_up(piece: slice) -> list[np.ndarray]:
+            given = [x[piece] for x in arrays[: self.varying]] + arrays[self.varying :]
+            return [terms.sum(0) for terms in self.formula.run(given)]
+
+        length = max(_PIECE // max(math.prod(rest) * sum(y.size for y in self.formula.graph.outputs), 1), 1)
+        sums = threads.run([partial(add_up, slice(k, k + length)) for k in range(0, max(count, 1), length)])
+        return tuple(np.asarray(reduce(np.add, terms)) for terms in zip(*sums, strict=True))
+
+    def _kernel(self, dtype: np.dtype) -> Kernel:
+        if dtype not in self._kernels:
+            from hatvee.tracing.native import Kernel, Signature
+
+            formula = self.formula
+            assert formula.program.line
+            outputs = tuple(y.shape for y in formula.graph.outputs)
+            shared = tuple(range(self.varying, len(formula.shapes)))
+            signature = Signature(formula.shapes, outputs, dtype, summed=True, shared=shared)
+            self._kernels[dtype] = kernel = Kernel(formula.program.line, signature)
+            self.call = kernel.bind(self.call)
+        return self._kernels[dtype]
