@@ -4,7 +4,7 @@ import gtsam
 import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
-from scipy.stats import multivariate_normal
+from scipy.stats import kstest, multivariate_normal
 
 import hatvee as hv
 from hatvee import SE2, SE3, SE23, SO2, SO3, Gaussian, InputError, Sim3
@@ -168,3 +168,10 @@ def test_a_gtsam_covariance_is_in_gtsams_coordinates(G, convert, rng, random_cov
     J = np.array([convert(g.mean).localCoordinates(convert(Y)) for Y in moved]).T / 1e-6
     np.testing.assert_allclose(g.as_gtsam(), J @ g.cov @ J.T, atol=1e-5 * g.as_gtsam().max())
     np.testing.assert_allclose(Gaussian.from_gtsam(g.mean, g.as_gtsam()).to("left").cov, g.cov, atol=1e-14)
+
+
+def test_draws_are_normal_and_independent(rng):
+    x = Gaussian(np.zeros(3), 1).sample(100_001, rng=rng)
+    assert min(kstest(column, "norm").pvalue for column in x.T) > 1e-3
+    assert kstest((x**2).sum(1), "chi2", (3,)).pvalue > 1e-3
+    np.testing.assert_allclose(np.corrcoef(np.hstack([x, x**2]).T), np.eye(6), atol=0.015)

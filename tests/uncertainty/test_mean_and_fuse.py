@@ -43,6 +43,28 @@ def test_the_mean_of_many_is_exact_though_a_subsample_guides_it(kind, rng):
     np.testing.assert_allclose(weights @ (samples - hv.mean(samples, weights)) / weights.sum(), 0, atol=1e-13)
 
 
+@pytest.mark.parametrize("M", [SO2, SE2, hv.Sim3, hv.SE23, hv.SO(5), hv.Rn(40), hv.Sphere(4)])
+@pytest.mark.parametrize("spread", [1e-3, 0.5])
+def test_the_mean_balances_on_any_manifold(M, spread, rng):
+    samples, weights = M.random(rng=rng) + spread * rng.standard_normal((60, M.dof)), rng.random(60)
+    np.testing.assert_allclose((samples - hv.mean(samples)).mean(0), 0, atol=1e-13)
+    np.testing.assert_allclose(weights @ (samples - hv.mean(samples, weights)) / weights.sum(), 0, atol=1e-13)
+
+
+def test_the_mean_keeps_float32(rng):
+    samples = SO3.random(rng=rng) + 0.3 * rng.standard_normal((50_000, 3))
+    for part in samples, samples[:10], samples[:600].reshape(100, 2, 3):
+        centre = hv.mean(part.astype(np.float32))
+        assert centre.dtype == np.float32 and centre.astype(float).approx_equal(hv.mean(part), 1e-5).all()
+
+
+def test_newtons_steps_settle_in_few_passes(rng, monkeypatch):
+    """Plain steps would need 11 here."""
+    samples = SO3.random(rng=rng) + 0.5 * rng.standard_normal((1000, 3))
+    monkeypatch.setattr("hatvee.uncertainty.points._MAX_ITERATIONS", 6)
+    np.testing.assert_allclose((samples - hv.mean(samples)).mean(0), 0, atol=1e-14)
+
+
 def test_on_vectors_the_moments_are_numpys(rng):
     x, weights = rng.standard_normal((30, 3)), rng.random(30)
     g = Gaussian.from_samples(x, weights)
@@ -98,6 +120,7 @@ ONE, THREE = Gaussian(SO3.identity(), 1), SO3.identity(3)
         (lambda: hv.mean(THREE, [1, 2]), r"shape \(2,\)"),
         (lambda: hv.mean(THREE, [1, -2, 1]), "weight at index 1 is -2"),
         (lambda: hv.mean(THREE, [1, 1, np.nan]), "index 2 is nan"),
+        (lambda: hv.mean(hv.jit(lambda v: SO3.exp(v / v))(np.tri(3)[::-1])), "sample at index 1.*finite"),
         (lambda: hv.mean(THREE, [0, 0, 0]), "positive"),
         (lambda: Gaussian.from_samples(THREE, [0, 1, 0]), "at least 2"),
         (lambda: hv.fuse(), "nothing"),

@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from hatvee.calculus import Matrix, Vector, jit, value_and_jacobian
+from hatvee.calculus import Matrix, Scalar, Vector, jit, value_and_jacobian
 from hatvee.errors import InputError
 from hatvee.groups import Array
 from hatvee.uncertainty.gaussian import Gaussian, joined
 from hatvee.uncertainty.matrices import symmetric, whitener
-from hatvee.uncertainty.points import batch_axis, like, numbers, require_numpy, settle
+from hatvee.uncertainty.points import advance, batch_axis, like, numbers, require_numpy, settle
 
 T = TypeVar("T")
 
@@ -34,8 +34,9 @@ def fuse(*estimates: Gaussian[T], axis: int | None = None) -> Gaussian[T]:
         information, gradient = _normal_equations(x, means, W)
         return _gauss_newton(information.sum(0), gradient.sum(0))
 
-    scale = abs(numbers(means)).max((0, -1))
-    x = settle(local[0].mean, lambda x: solved(x)[0], scale, "the estimates disagree too much to be fused")
+    rounding = np.finfo(W.dtype).eps * (1 + abs(numbers(means)).max((0, -1)))
+    failure = "the estimates disagree too much to be fused"
+    x = settle(local[0].mean, lambda x, before: _advance(x, solved(x)[0], before, rounding), failure)
     return joined(x, solved(x)[1], "right").to(batch.side)
 
 
@@ -50,6 +51,11 @@ def _along_first_axis(estimates: tuple[Gaussian[T], ...], axis: int | None) -> G
         raise InputError(f"fuse got axis={axis} and {len(estimates)} arguments; an axis needs one batched Gaussian")
     axis = batch_axis(axis, g.shape, "the estimates")
     return joined(like(g.mean, np.moveaxis(numbers(g.mean), axis, 0)), np.moveaxis(g.cov, axis, 0), g.side)
+
+
+@jit
+def _advance(x: Vector, delta: Vector, before: Scalar, rounding: Scalar) -> tuple[Any, Array]:
+    return advance(x, delta, before, rounding)
 
 
 @jit

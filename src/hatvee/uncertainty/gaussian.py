@@ -17,6 +17,7 @@ from hatvee.tracing import Shape, namespace
 from hatvee.uncertainty import conventions
 from hatvee.uncertainty.matrices import congruence, covariance, regular, square_root, whitener
 from hatvee.uncertainty.means import moments
+from hatvee.uncertainty.normal import standard_normal
 from hatvee.uncertainty.points import describe, dof, like, minus, numbers, plus, point, require_numpy
 
 if TYPE_CHECKING:
@@ -40,10 +41,11 @@ class Gaussian(Generic[T]):
     ((5,), (5, 3, 3), 'right')
     """
 
-    __slots__ = ("_cov", "_data", "_form")
+    __slots__ = ("_cov", "_data", "_form", "_white")
     _cov: Array
     _data: Any  # as a manifold's
     _form: Form
+    _white: np.ndarray  # the whitener, once it has been asked for
 
     @overload
     def __new__(cls, mean: M | Sequence[M], cov: Array, side: Side = "right") -> Gaussian[M]: ...
@@ -133,8 +135,8 @@ class Gaussian(Generic[T]):
         """
         cov = self._cov
         require_numpy(cov, "sample")
-        normal = np.random.default_rng(rng).standard_normal((*batch_shape(n), *cov.shape[:-1]), cov.dtype)
-        return _drawn(self.mean, square_root(cov), normal, self.side)
+        normal = standard_normal(np.random.default_rng(rng), (*batch_shape(n), *cov.shape[:-1]))
+        return _drawn(self.mean, square_root(cov), normal.astype(cov.dtype, copy=False), self.side)
 
     def mahalanobis(self, x: T) -> Array:
         """The distance √(τᵀ Σ⁻¹ τ), where τ = x ⊖ X̄. Its square is chi-square with `dof` degrees of freedom.
@@ -153,8 +155,12 @@ class Gaussian(Generic[T]):
         return _log_density(self._comparable(x), self.mean, self._whitener(), self.side)
 
     def _whitener(self) -> Array:
-        W = whitener(self._cov)
-        require(regular(W), self._cov, "the covariance", "it is singular, and this needs its inverse")
+        W = getattr(self, "_white", None)
+        if W is None:
+            W = whitener(self._cov)
+            require(regular(W), self._cov, "the covariance", "it is singular, and this needs its inverse")
+            if type(W) is np.ndarray:  # a tensor's would tie one backward pass to the next
+                self._white = W
         return W
 
     def _comparable(self, x: Any) -> Any:

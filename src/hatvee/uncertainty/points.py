@@ -34,7 +34,7 @@ def numbers(x: Any) -> Array:
 
 def batch_axis(axis: Any, batch: Shape, name: str) -> int:
     """The axis to reduce, counted from the front."""
-    if not isinstance(axis, int | np.integer) or not -len(batch) <= axis < len(batch) or not batch[axis]:
+    if not isinstance(axis, (int, np.integer)) or not -len(batch) <= axis < len(batch) or not batch[axis]:
         hint = "" if batch else ", and an array's last axis is the vector"
         raise InputError(f"{name} have batch shape {batch}; there must be at least one along axis {axis}{hint}")
     return int(axis) % len(batch)
@@ -66,15 +66,18 @@ def minus(y: Any, x: Any, side: Side) -> Array:
     return y.minus(x, side) if isinstance(y, Manifold) else y - x
 
 
-def settle(x: Any, step: Callable[[Any], Array], scale: Array, failure: str) -> Any:
-    """Repeat x ← x ⊕ step(x) until what is left to go is the rounding of numbers as large as `scale`."""
-    tolerance = (16 * np.finfo(scale.dtype).eps * (1 + scale)) ** 2
-    before = 0.0
+def advance(x: Any, delta: Array, before: Array, rounding: Array) -> tuple[Any, Array]:
+    """x ⊕ δ and ‖δ‖², or 0 once what is left to go is `rounding`. `before` is the last step's size."""
+    size = delta @ delta
+    settled = size * size <= (16 * rounding) ** 2 * (before + size)  # as they shrink, the next size is size²/before
+    return x + delta, np.where(settled, 0.0, size)
+
+
+def settle(x: Any, step: Callable[[Any, Array], tuple[Any, Array]], failure: str) -> Any:
+    """Repeat a step that ends in `advance`, until every element has settled."""
+    size: Array = 0.0
     for _ in range(_MAX_ITERATIONS):
-        delta = step(x)
-        x, size = x + delta, np.vecdot(delta, delta)
-        settled = size * size <= tolerance * (before + size)  # as they shrink, the next size is size²/before
-        if settled.all() if settled.ndim else settled:
+        x, size = step(x, size)
+        if not (size.any() if size.ndim else size):
             return x
-        before = size
     raise InputError(f"{failure}; the iteration did not settle in {_MAX_ITERATIONS} steps")

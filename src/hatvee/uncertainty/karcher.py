@@ -1,0 +1,104 @@
+"""Karcher's mean by Newton's method: the X̄ at which the balance b = Σ wᵢ τᵢ is 0, where τᵢ = Xᵢ ⊖ X̄.
+
+Samples lie along the first axis. Their weights sum to 1 along it, or are None if they are equal.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+
+from hatvee.groups import Array, Group, Manifold
+from hatvee.tracing import Sum, constant, finite_only
+from hatvee.uncertainty.matrices import symmetric
+from hatvee.uncertainty.points import advance, settle
+
+_CANDIDATES = 8  # samples that compete to be the start
+_SUBSAMPLE = 2**12  # of many samples, these give the start
+_NEWTON_DOF = 9  # above this the slope costs more than the passes that it saves
+
+_PAIRS = np.array(np.triu_indices(_CANDIDATES, 1))
+_IN_PAIR = np.eye(_CANDIDATES)[_PAIRS].sum(0)  # for each pair, which candidates it has
+_PLACES = [(0, 0), *((1, k) for k in range(_CANDIDATES - 1))]  # where each candidate first stands in the pairs
+_PAIRED = (_PAIRS + 0.5) / _CANDIDATES  # as quantiles of the weights
+_SCATTERED = np.sort(np.arange(_SUBSAMPLE) * (math.sqrt(5) - 1) / 2 % 1)  # in step with no period of the samples
+
+
+class Karcher:
+    """The formulas of the mean on one manifold. Its methods take and give the elements' numbers.
+
+    `alone` is for one mean at a time. A batch of means is not summed in a kernel, and there plain steps are quicker.
+    """
+
+    def __init__(self, kind: type[Manifold], alone: bool):
+        self._newton = alone and issubclass(kind, Group) and kind.dof <= _NEWTON_DOF
+        terms = kind._formula("mean", self._terms, kind, (), kind, several=True)
+        self._equal, self._weighted = Sum(terms, varying=1), Sum(terms, varying=2)
+        self._distance = kind._formula("mean", lambda X, Y: np.sum((X - Y) ** 2), kind, kind)
+        sums = [y.shape for y in terms.graph.outputs]
+        self._step = kind._formula("mean", self._stepped, kind, (), (), *sums, several=True, rules=finite_only)
+
+    def mean(self, samples: np.ndarray, weights: np.ndarray | None) -> Any:
+        total, w = (self._equal, 1 / len(samples)) if weights is None else (self._weighted, weights)
+        eps = _precision(samples.dtype)
+
+        def step(centre: Any, before: Array) -> Any:
+            return self._step.call(centre, before, eps, *total.call(samples, w, centre))
+
+        return settle(self._start(samples, weights), step, "the samples are too widely spread to have a mean")
+
+    def _start(self, samples: np.ndarray, weights: np.ndarray | None) -> Any:
+        """The most central of a few samples, since a start at an outlier could end in a local minimum."""
+        if samples.ndim == 2 and len(samples) >= 8 * _SUBSAMPLE:  # their mean saves a pass over the whole
+            return self.mean(samples.take(_at_quantiles(weights, len(samples), _SCATTERED), 0), None)
+        pairs = _even_pairs(len(samples)) if weights is None else _at_quantiles(weights, len(samples), _PAIRED)
+        few = samples.take(pairs, 0)
+        if samples.ndim == 2:
+            return few[_PLACES[self._distance.call(few[0], few[1]).dot(_IN_PAIR).argmin()]]
+        best = np.tensordot(_IN_PAIR.T, self._distance.call(few[0], few[1]), 1).argmin(0)
+        return np.take_along_axis(few[tuple(zip(*_PLACES, strict=True))], best[None, ..., None], 0)[0]
+
+    def _terms(self, X: Any, w: Array, centre: Any) -> tuple[Array, ...]:
+        """One sample's part in the mean square of the numbers, in b, and in Σ wᵢ τᵢ τᵢᵀ."""
+        tau = X - centre
+        moment = [symmetric(np.outer(w * tau, tau))] if self._newton else []
+        return w * (X.params @ X.params), w * tau, *moment
+
+    def _stepped(self, centre: Any, before: Array, eps: Array, square: Array, b: Array, *moment: Array) -> Any:
+        return advance(centre, _newton(type(centre), b, *moment) if moment else b, before, eps * (1 + np.sqrt(square)))
+
+
+def _newton(G: type[Group], b: Array, moment: Array) -> Array:
+    """Newton's step, if it is so near the plain step b that it goes downhill too.
+
+    The slope of -b is Σ wᵢ Jl⁻¹(τᵢ) ≈ I - ad(b)/2 + Σ wᵢ ad(τᵢ)²/12, and the last sum is linear in the moment.
+    """
+    I = np.eye(G.dof)
+    squares = np.sum(G.ad(moment) @ G.ad(constant(I)), axis=0)
+    delta = np.linalg.solve(I - G.ad(b) / 2 + squares / 12, b)
+    return np.where(np.sum((delta - b) ** 2) <= b @ b / 2, delta, b)
+
+
+def _at_quantiles(weights: np.ndarray | None, count: int, quantiles: np.ndarray) -> np.ndarray:
+    """The indices of the samples at these quantiles of the weights."""
+    if weights is None:
+        return (quantiles * count).astype(np.intp)
+    total = (weights.reshape(count, -1).sum(1) if weights.ndim > 1 else weights).cumsum(dtype=float)
+    return total.searchsorted(quantiles * total[-1])
+
+
+@lru_cache(maxsize=256)
+def _even_pairs(count: int) -> np.ndarray:
+    return _at_quantiles(None, count, _PAIRED)
+
+
+@cache
+def _precision(dtype: np.dtype) -> float:
+    return float(np.finfo(dtype).eps)
+
+
+karcher: Callable[[Any, bool], Karcher] = cache(Karcher)
