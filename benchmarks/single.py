@@ -40,7 +40,33 @@ def matrix_rows(G, Theirs):
     yield compare(f"{name} from_matrix", lambda: G.from_matrix(M), peers)
 
 
+def relative_rows(G, Theirs, order):
+    X, Y, tau, name = G.random(rng=rng), G.random(rng=rng), rng.standard_normal(G.dof), G.__name__
+    A, B, xi = Theirs(X.as_matrix()), Theirs(Y.as_matrix()), tau[order]
+    pairs = {
+        "between": (lambda: X.between(Y), lambda: A.between(B)),
+        "plus": (lambda: X + tau, lambda: A.expmap(xi)),
+        "minus": (lambda: Y - X, Call(lambda: A.logmap(B), lambda xi: xi[order])),
+        "adjoint": (lambda: X.adjoint(), Call(lambda: A.AdjointMap(), lambda J: J[order][:, order])),
+    }
+    for operation, (ours, theirs) in pairs.items():
+        yield compare(f"{name} {operation}", ours, {"GTSAM": theirs})
+
+
+def part_rows():
+    X, Y = SE3.random(rng=rng), SE3.random(rng=rng)
+    A, B = gtsam.Pose3(X.as_matrix()), gtsam.Pose3(Y.as_matrix())
+    R, Q, t = X.rotation, A.rotation(), X.translation.copy()
+    yield compare("SE3 rotation", lambda: X.rotation, {"GTSAM": lambda: A.rotation()})
+    yield compare("SE3 translation", lambda: X.translation, {"GTSAM": lambda: A.translation()})
+    yield compare("SE3 from_parts", lambda: SE3.from_parts(R, t), {"GTSAM": lambda: gtsam.Pose3(Q, t)})
+    yield compare("SE3 approx_equal", lambda: X.approx_equal(Y), {"GTSAM, entry by entry": lambda: A.equals(B, 1e-8)})
+
+
 def one_conversion():
+    yield from relative_rows(SO3, gtsam.Rot3, [0, 1, 2])
+    yield from relative_rows(SE3, gtsam.Pose3, ROTATION_FIRST)
+    yield from part_rows()
     yield from matrix_rows(SO3, gtsam.Rot3)
     yield from matrix_rows(SE3, gtsam.Pose3)
     X = SO3.random(rng=rng)

@@ -55,6 +55,9 @@ def means():
         if n <= 1000:
             peers["GTSAM"] = partial(gtsam.FindKarcherMeanRot3, [gtsam.Rot3(M) for M in X.as_matrix()])
         yield compare(f"mean of {n:,} rotations", partial(hv.mean, X), peers, 1e-3)
+        w = np.linspace(1, 2, n)
+        peers = {"SciPy, chordal mean": partial(X.as_scipy().mean, w)}
+        yield compare(f"weighted mean of {n:,} rotations", partial(hv.mean, X, w), peers, 1e-3)
 
 
 def gaussians(C):

@@ -211,7 +211,7 @@ class Rigid(Affine[R]):
     @property
     def rotation(self) -> R:
         """The rotations."""
-        return self._parts()[0]
+        return self._part(self._linear_group, self.point_size)
 
     @classmethod
     def from_parts(cls, rotation: R | None = None, translation: Array = None) -> Self:

@@ -214,13 +214,12 @@ class Group(Manifold):
     @classmethod
     def _assemble(cls, *parts: tuple[Any, Any]) -> Self:
         """The element whose `params` are these parts, each with its group or shape. None is the identity's part."""
-        given = [
-            part if isinstance(kind, tuple) else kind._same(part, "from_parts")._data
-            for part, kind in parts
-            if part is not None
-        ]
-        layout = tuple((kind, part is not None) for part, kind in parts)
-        return cls._assembler(layout).make(*given) if given else cls.identity()
+        given, layout = [], []
+        for part, kind in parts:
+            layout.append((kind, part is not None))
+            if part is not None:
+                given.append(part if type(kind) is tuple else kind._same(part, "from_parts")._data)
+        return cls._assembler(tuple(layout)).make(*given) if given else cls.identity()
 
     @classmethod
     @cache

@@ -116,6 +116,7 @@ class Manifold(metaclass=ManifoldType):
         tangent = (cls.dof,)
         formulas = {
             "from_params": cls._formula("from_params", cls._from_params, (cls.param_size,), rules=cls._params_rules),
+            "square_distance": cls._formula("minus", lambda Y, X: np.sum((Y - X) ** 2), cls, cls),
             "interpolate": cls._formula("interpolate", cls._interpolate, cls, cls, (), rules=finite_only),
         }
         for side in ("right", "left"):
@@ -198,10 +199,10 @@ class Manifold(metaclass=ManifoldType):
         return formula.call(self._data, self._same(other, "minus")._data)
 
     def __add__(self, tau: Array) -> Self:
-        return self.plus(tau)
+        return self._run.plus_right.make(self._data, tau)
 
     def __sub__(self, other: Self) -> Array:
-        return self.minus(other)
+        return self._run.minus_right.call(self._data, self._same(other, "minus")._data)
 
     def approx_equal(self, other: Self, atol: float = 1e-8) -> Array:
         """Whether ‖Y ⊖ X‖ ≤ atol, element by element.
@@ -209,7 +210,7 @@ class Manifold(metaclass=ManifoldType):
         >>> bool(SO3.from_quat([0, 0, 0, -1]).approx_equal(SO3.identity()))
         True
         """
-        return (self.minus(other) ** 2).sum(-1) <= atol**2
+        return self._run.square_distance.call(self._data, self._same(other, "approx_equal")._data)[()] <= atol**2
 
     @classmethod
     def _same(cls, other: Any, operation: str) -> Self:
@@ -228,6 +229,11 @@ class Manifold(metaclass=ManifoldType):
         if type(data) is np.ndarray:
             data.flags.writeable = False
         return data
+
+    def _part(self, kind: type[M], start: int) -> M:
+        """The elements of `kind` whose numbers lie in `params` from `start` on."""
+        data, stop = self._data, start + kind.param_size
+        return kind._of(data[8 * start : 8 * stop] if type(data) is bytes else self.params[..., start:stop])
 
     @property
     def shape(self) -> Shape:

@@ -140,7 +140,7 @@ class Composite(Group):
         return cls._of(np.concatenate([X.params for X in parts], axis=-1))
 
     def _parts(self) -> list[Group]:
-        return [G._of(self.params[..., place]) for G, place in _places(self.groups, "param_size")]
+        return [self._part(G, place.start) for G, place in _places(self.groups, "param_size")]
 
     @classmethod
     def _tangents(cls, tau: Array) -> list[tuple[type[Group], Array]]:
@@ -189,7 +189,7 @@ def _product(*items: tuple[str, type[Group]]) -> type[Composite]:
 def _getter(group: type[Group], place: slice) -> Callable[[Group], Any]:
     if issubclass(group, Translation):
         return lambda x: x.params[..., place]
-    return lambda x: group._of(x.params[..., place])
+    return lambda x: x._part(group, place.start)
 
 
 def _places(groups: Mapping[str, type[Group]], size: str) -> list[tuple[type[Group], slice]]:

@@ -41,4 +41,4 @@ class SE23(Rigid[SO3]):
     @property
     def pose(self) -> SE3:
         """The rotations and translations alone."""
-        return SE3._of(self.params[..., : SE3.param_size])
+        return self._part(SE3, 0)

@@ -156,7 +156,7 @@ class Sim3(Affine[ScaledRotation]):
     @property
     def rotation(self) -> SO3:
         """The rotations."""
-        return self._parts()[0]._parts()[0]
+        return self._part(SO3, self.point_size)
 
     @property
     def scale(self) -> Array:

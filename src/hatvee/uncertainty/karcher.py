@@ -38,7 +38,7 @@ class Karcher:
         self._newton = alone and issubclass(kind, Group) and kind.dof <= _NEWTON_DOF
         terms = kind._formula("mean", self._terms, kind, (), kind, several=True)
         self._equal, self._weighted = Sum(terms, varying=1), Sum(terms, varying=2)
-        self._distance = kind._formula("mean", lambda X, Y: np.sum((X - Y) ** 2), kind, kind)
+        self._distance = kind._run.square_distance
         sums = [y.shape for y in terms.graph.outputs]
         self._step = kind._formula("mean", self._stepped, kind, (), (), *sums, several=True, rules=finite_only)
 
@@ -59,7 +59,7 @@ class Karcher:
         few = samples.take(pairs, 0)
         if samples.ndim == 2:
             return few[_PLACES[self._distance.call(few[0], few[1]).dot(_IN_PAIR).argmin()]]
-        best = np.tensordot(_IN_PAIR.T, self._distance.call(few[0], few[1]), 1).argmin(0)
+        best = (self._distance.call(few[0], few[1]).T @ _IN_PAIR).argmin(-1).T
         return np.take_along_axis(few[tuple(zip(*_PLACES, strict=True))], best[None, ..., None], 0)[0]
 
     def _terms(self, X: Any, w: Array, centre: Any) -> tuple[Array, ...]:

@@ -10,6 +10,7 @@ import numpy as np
 from hatvee.errors import InputError, require, require_finite
 from hatvee.groups import Array, Manifold, Side
 from hatvee.groups.manifold import M, array
+from hatvee.tracing import Formula, Sum
 from hatvee.uncertainty.karcher import karcher
 from hatvee.uncertainty.points import batch_axis, like, minus, numbers, point, require_numpy
 
@@ -55,11 +56,19 @@ def _weighted(samples: Any, weights: Array, axis: int) -> tuple[Any, np.ndarray 
     w = array(weights, "the weights")
     if w.shape not in ((batch[axis],), batch):
         raise InputError(f"the weights have shape {w.shape}; they need one for each sample, as in {(batch[axis],)}")
-    require((w >= 0) & (w < np.inf), w, "the weight", "it must be finite and not negative")
-    w = w.reshape(_column(numbers(X))) if w.ndim == 1 else np.moveaxis(w, axis, 0)
-    total = w.sum(0)
-    require(total > 0, total, "the sum of the weights", "it must be positive")
+    given, w = w, w.reshape(_column(numbers(X))) if w.ndim == 1 else np.moveaxis(w, axis, 0)
+    total, faults = _totals.call(w)
+    if np.count_nonzero(faults) or np.count_nonzero(total) < total.size:
+        require(_allowed(given), given, "the weight", "it must be finite and not negative")
+        require(total > 0, total, "the sum of the weights", "it must be positive")
     return X, (w / total).astype(params.dtype, copy=False)
+
+
+def _allowed(weight: Array) -> Array:
+    return (weight >= 0) & (weight < np.inf)
+
+
+_totals = Sum(Formula(lambda weight: (weight, ~_allowed(weight)), ()), varying=1)
 
 
 def _column(params: np.ndarray) -> tuple[int, ...]:
