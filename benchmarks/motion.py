@@ -19,7 +19,7 @@ def integration():
     def products(w):
         return np.multiply.accumulate(quaternion.from_rotation_vector(w * 0.01))
 
-    for n in 10, 30, 3000, 300_000:
+    for n in 10, 30, 100, 3000, 300_000:
         w = rng.standard_normal((n, 3))
         ours = Call(partial(hv.integrate, SO3.identity(), w, 0.01), lambda path: path[1:].as_matrix())
         peers = {"numpy-quaternion": Call(partial(products, w), quaternion.as_rotation_matrix)}

@@ -184,6 +184,16 @@ def test_gravity_must_be_a_vector(log):
             pre.predict(SE23.identity(), gravity)
 
 
+def test_predict_names_a_wrong_state_or_bias(log):
+    pre = hv.preintegrate(log[0], gyro=log[1], accel=log[2], **NOISE)
+    with pytest.raises(hv.InputError, match="the state is SE3"):
+        pre.predict(hv.SE3.identity(), GRAVITY)
+    with pytest.raises(hv.InputError, match=r"the bias \(3,\)"):
+        pre.predict(SE23.identity(), GRAVITY, np.zeros(3))
+    with pytest.raises(hv.InputError, match="broadcast"):
+        pre.predict(SE23.identity(2), GRAVITY, np.zeros((3, 6)))
+
+
 def test_a_bias_may_be_in_rn_but_not_in_a_product(rng):
     gyro, accel = rng.normal(size=(2, 3, 3))
     pre = hv.preintegrate([0, 1, 2], gyro=gyro, accel=accel, bias=hv.Rn(6).exp(BIAS), **NOISE)

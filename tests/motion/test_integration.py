@@ -8,7 +8,7 @@ from scipy.linalg import expm
 from scipy.spatial.transform import Rotation, Slerp
 
 import hatvee as hv
-from hatvee import SE2, SE3, SO3
+from hatvee import SE2, SE3, SO3, machine
 
 
 def times_on(side):
@@ -41,7 +41,7 @@ def test_law_27_piecewise_constant_velocity(G, side, rng):
     assert path[-1].approx_equal(X0.plus(dt @ v, side)) == commutes
 
 
-@pytest.mark.parametrize("n", [0, 1, 15, 16, 17, 31, 32, 255, 256, 257, 4097])
+@pytest.mark.parametrize("n", [0, 1, 15, 16, 17, 31, 32, 33, 62, 63, 64, 255, 256, 257, 1023, 1024, 4097])
 def test_any_number_of_steps(n, rng):
     X0, v = SE2.random(rng=rng), rng.normal(size=(n, 3))
     path = hv.integrate(X0, v, 0.1)
@@ -68,6 +68,13 @@ def test_a_million_steps_stay_on_the_group(dtype, error):
     assert abs(np.linalg.norm(path.params, axis=1) - 1).max() < 4 * np.finfo(dtype).eps
     exact = Rotation.from_rotvec(v[0].astype(float) * 10**6 * 2.0**-10)
     assert (Rotation.from_quat(path[-1].params).inv() * exact).magnitude() < error
+
+
+def test_a_new_number_of_steps_compiles_nothing(monkeypatch, rng):
+    X0, v = hv.Product(turn=SO3, shift=hv.Rn(1)).identity(), rng.normal(size=(1000, 4))
+    hv.integrate(X0, v[:2], 0.1)
+    monkeypatch.setattr(machine, "load", lambda *_: pytest.fail("a kernel was compiled"))
+    assert [len(hv.integrate(X0, v[:n], 0.1)) for n in range(1, 1000, 7)] == list(range(2, 1001, 7))
 
 
 def test_integrate_can_be_differentiated(rng):
@@ -135,6 +142,16 @@ def test_the_ode_integrator_can_be_differentiated():
 
     v = np.array([0.1, -0.2, 0.3])
     assert_allclose(hv.jacobian(end)(v), 2 * SO3.jr(2 * v), atol=1e-14)
+
+
+def test_the_ode_integrator_takes_a_numpy_start_beside_tensors(rng):
+    torch = pytest.importorskip("torch")
+    X0, rates = SO3.random(rng=rng), rng.normal(size=(2, 3))
+    w = torch.tensor(rates, requires_grad=True)
+    path = hv.integrate_ode(lambda X, t, w: w, X0, [0, 0.1, 0.3], w)
+    assert_allclose(path.params.detach(), (X0 + np.multiply.outer([0, 0.1, 0.3], rates)).params, atol=1e-14)
+    (path[-1] - X0).sum().backward()
+    assert_allclose(w.grad, np.full((2, 3), 0.3))
 
 
 def test_the_ode_integrator_refuses():

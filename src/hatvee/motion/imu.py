@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hatvee import formats
-from hatvee.calculus import Matrix, Scalar, Vector, jit
+from hatvee.calculus import Matrix, Scalar, Vector
 from hatvee.errors import InputError
 from hatvee.groups import SE23, Manifold
 from hatvee.groups.manifold import Array
 from hatvee.groups.rn import Translation
 from hatvee.motion.increments import coast, increments
-from hatvee.motion.times import floats, ordered_seconds, require_inside, to_seconds
+from hatvee.motion.times import floats, in_order, ordered_seconds, require_inside, to_seconds
+from hatvee.tracing import as_array
 
 
 class ImuLog(NamedTuple):
@@ -42,8 +43,7 @@ class ImuLog(NamedTuple):
         hatvee.errors.InputError: missing.csv: cannot be read: No such file or directory
         """
         raw = formats.read_imu(file)
-        ordered = (raw.stamps[1:] >= raw.stamps[:-1]).all()
-        order = slice(None) if ordered else np.argsort(raw.stamps, kind="stable")
+        order = slice(None) if in_order(raw.stamps) else np.argsort(raw.stamps, kind="stable")
         return cls(to_seconds(raw.stamps[order]), raw.gyro[order], raw.accel[order], raw.stamps[order])
 
 
@@ -69,7 +69,17 @@ class Preintegrated(NamedTuple):
         >>> pre.predict(hv.SE23.identity(), gravity=[0, 0, -10]).translation
         array([[ 0.,  0., -5.]])
         """
-        return _predict(self, X, gravity, self.bias if bias is None else _vectors(bias))
+        delta, dt, _, taken, bias_jacobian = self
+        dt = float(dt) if type(dt) is np.float64 else dt  # these are the forms that native code takes at once
+        gravity = gravity if type(gravity) is np.ndarray else as_array(gravity, "predict")
+        bias = taken if bias is None else bias if type(bias) is np.ndarray else _vectors(bias)
+        if type(X) is not SE23:
+            _check_prediction(X, gravity, bias)
+        try:
+            return X._of(_predict.call(delta._data, dt, taken, bias_jacobian, X._data, gravity, bias))
+        except InputError:
+            _check_prediction(X, gravity, bias)
+            raise
 
     def select(self, index: Any) -> Preintegrated:
         """Some of the intervals, by a NumPy index.
@@ -96,16 +106,24 @@ def imu_error(start: SE23, end: SE23, bias: Vector, pre: Preintegrated, gravity:
     return SE23._same(end, "minus") - pre.predict(start, gravity, bias)
 
 
-@jit
-def _predict(pre: Preintegrated, X: SE23, gravity: Vector, bias: Vector) -> SE23:
-    if type(X) is not SE23 or gravity.shape != (3,) or bias.shape != (6,):
+def _prediction(
+    delta: SE23, dt: Array, taken: Array, bias_jacobian: Array, X: SE23, gravity: Array, bias: Array
+) -> SE23:
+    moved = coast(X, dt) @ (delta + bias_jacobian @ (bias - taken))
+    fall = gravity * dt
+    return SE23.from_parts(moved.rotation, moved.translation + fall * dt / 2, moved.velocity + fall)
+
+
+_predict = SE23._formula("predict", _prediction, SE23, (), (6,), (9, 6), SE23, (3,), (6,))
+
+
+def _check_prediction(X: Any, gravity: Array, bias: Array) -> None:
+    g, b = (tuple(np.shape(as_array(value, "predict")))[-1:] for value in (gravity, bias))
+    if type(X) is not SE23 or g != (3,) or b != (6,):
         raise InputError(
-            f"the state is {type(X).__name__}, gravity has shape {gravity.shape} and the bias {bias.shape}; "
+            f"the state is {type(X).__name__}, gravity has shape {g} and the bias {b}; "
             "they must be SE23, a vector such as (0, 0, -9.81), and the gyroscope's and accelerometer's 6 numbers"
-        )
-    moved = coast(X, pre.dt) @ (pre.delta + pre.bias_jacobian @ (bias - pre.bias))
-    fall = gravity * pre.dt
-    return SE23.from_parts(moved.rotation, moved.translation + fall * pre.dt / 2, moved.velocity + fall)
+        ) from None
 
 
 def preintegrate(
@@ -152,7 +170,7 @@ def _vectors(bias: Any) -> Array:
     """A bias may be in Rn(6). A Product is refused, since nothing says which of its parts is the gyroscope's."""
     if isinstance(bias, Manifold) and not isinstance(bias, Translation):
         raise InputError(f"the bias is in {type(bias)}; it must be 6 numbers, the gyroscope's first, or in hv.Rn(6)")
-    return bias.params if isinstance(bias, Translation) else bias
+    return bias.params if isinstance(bias, Translation) else as_array(bias, "bias")
 
 
 def _shaped(value: Array, name: str, *shapes: tuple[int, ...]) -> np.ndarray:

@@ -13,7 +13,7 @@ import numpy as np
 from hatvee.calculus import Compiled, Scalar
 from hatvee.calculus.arguments import Parameter, flatten, parameters
 from hatvee.errors import InputError
-from hatvee.groups import Group, Manifold, Side
+from hatvee.groups import Group, Side
 from hatvee.groups.manifold import Array, M, array, is_right
 from hatvee.motion.scan import Scan
 from hatvee.motion.times import seconds
@@ -30,14 +30,9 @@ def interpolate(X: M, Y: M, t: Scalar) -> M:
     >>> hv.interpolate(SO2.from_angle(1.0), SO2.from_angle(2.0), [0, 0.25, 1]).log().ravel()
     array([1.  , 1.25, 2.  ])
     """
-    if not isinstance(X, Manifold) or type(Y) is not type(X):
+    if type(Y) is not type(X) or not hasattr(X, "_run"):
         raise InputError(f"interpolate got {type(X).__name__} and {type(Y).__name__}; it needs elements of one group")
-    return X._of(_geodesic(type(X)).call(X._data, Y._data, t))
-
-
-@cache
-def _geodesic(kind: type[Manifold]) -> Formula:
-    return kind._formula("interpolate", lambda X, Y, t: X + t * (Y - X), kind, kind, (), rules=finite_only)
+    return X._run.interpolate.make(X._data, Y._data, t)
 
 
 def integrate(X0: G, velocities: Array, dt: Array, side: Side = "right") -> G:
@@ -53,8 +48,8 @@ def integrate(X0: G, velocities: Array, dt: Array, side: Side = "right") -> G:
     """
     group = group_of(X0, "X0")
     step, scan = _integrator(group, is_right(side))
-    velocities, dt = array(velocities, "integrate"), as_array(dt, "integrate")
-    shape = velocities.shape
+    velocities = velocities if type(velocities) is np.ndarray else array(velocities, "integrate")
+    shape, dt = velocities.shape, as_array(dt, "integrate")
     if len(shape) < 2 or shape[-1] != group.dof:
         raise InputError(
             f"the velocities have shape {tuple(shape)}; for {group} it must be (n, {group.dof}), "
@@ -121,7 +116,8 @@ def integrate_ode(velocity: Callable[..., Array], X0: G, times: Array, *args: An
     # Each step needs the one before, so this is a loop, with one native call to a turn.
     state = X0.params
     states = [state := advance.call(state, start, end - start, *rest) for start, end in pairwise(instants)]
-    states.insert(0, X0.broadcast_to(X0._of(state).shape).params)
+    first = X0.broadcast_to(X0._of(state).shape).params
+    states.insert(0, first if type(first) is type(state) else libraries.eagerly(_like, group.param_size)(first, state))
     path = X0._of(namespace(state).concatenate(states).reshape((len(states), *state.shape)))
     if type(path.params) is np.ndarray and not (finite := np.isfinite(path.params)).all():
         raise InputError(
@@ -150,6 +146,12 @@ def _stepper(slope: Formula, group: type[Group], side: Side) -> Formula:
     stepper = Formula(advance, (group.param_size,), (), (), *slope.shapes[3:], name="integrate_ode")
     stepper.recorded = True  # the captured numbers come last here too
     return stepper
+
+
+@cache
+def _like(size: int) -> Formula:
+    """An array in the library, in the dtype and on the device of another, as any formula would make it."""
+    return Formula(lambda value, other: value, (size,), (size,), name="integrate_ode")
 
 
 def batch_of(X: G | Sequence[G], name: str) -> G:

@@ -162,7 +162,7 @@ class Spline(Generic[G]):
         array([2.])
         """
         path, dt, degree = Trajectory(times, X), number(dt, "dt", positive=True), _checked_degree(degree)
-        t0, t1 = path.times[0], path.times[-1]
+        t0, t1 = path.times.item(0), path.times.item(-1)
         steps = (t1 - t0 - math.ulp(max(abs(t0), abs(t1)))) / dt
         memory.require(32 * steps * (degree + 1) * path.poses.dof**2, f"a spline with dt = {dt:g} over {t1 - t0:g} s")
         peaks = t0 + dt * (np.arange(max(math.ceil(steps), 1) + degree) - (degree - 1) / 2)
@@ -170,15 +170,16 @@ class Spline(Generic[G]):
 
         problem, sigma = Problem(), _units(guess.controls)
         controls = problem.variable(guess.controls, name="controls")
-        misfit = problem.add(_misfit, guess.segment(path.times, controls), path.poses, sigma=sigma)
+        segments = guess.segment(path.times, controls)
+        misfit = problem.add(_misfit, segments, path.poses, sigma=sigma)
         inner = np.arange(1, len(guess.controls) - 1)
-        for held, stiffness in (guess._loose(path.times), STIFFNESS), (inner, 10 * STIFFNESS), (inner, 1):
+        for held, stiffness in (guess._loose(segments), STIFFNESS), (inner, 10 * STIFFNESS), (inner, 1):
             if len(held):
                 problem.add(_bend, controls[held - 1], controls[held], controls[held + 1], sigma=sigma / stiffness)
             if (solution := problem.solve()).converged:
                 break
         # Motion that is too fast is aliased: the best spline turns more slowly, and the samples go round and round it.
-        missed = np.mean(_past_a_quarter_turn(type(path.poses), solution.residuals(misfit)))
+        missed = np.count_nonzero(_past_a_quarter_turn(type(path.poses), solution.residuals(misfit))) / len(path)
         if missed > ALIASED or not solution.converged:
             why = f"it misses {missed:.0%} of them by a quarter turn" if solution.converged else solution.reason
             raise InputError(
@@ -186,14 +187,16 @@ class Spline(Generic[G]):
             )
         return cls(solution[controls], t0, dt, degree)
 
-    def _loose(self, times: np.ndarray) -> np.ndarray:
-        """The inner controls that are, or stand for an end that is, poorly held by samples at these times."""
-        first, u = self._locate(times)
-        index, count = (first[:, None] + np.arange(self.degree + 1)).ravel(), len(self.controls)
-        support = np.bincount(index, _weights(self.degree)(u).ravel() ** 2, count)
+    def _loose(self, samples: Segment) -> np.ndarray:
+        """The inner controls that are, or stand for an end that is, poorly held by samples on a problem's variable."""
+        first, count = samples.controls[0].positions, len(self.controls)
+        index = (first[:, None] + np.arange(self.degree + 1)).ravel()
+        support = np.bincount(index, _weights(self.degree)(samples.u).ravel() ** 2, count)
         sparse = np.bincount(first, minlength=count - self.degree) < 2
-        weak = (support < SUPPORT) | (np.convolve(sparse, np.ones(self.degree + 1)) > 0)
-        return np.unique(np.flatnonzero(weak).clip(1, count - 2)) if count > 2 else np.empty(0, int)
+        weak = (support < SUPPORT) | np.convolve(sparse, [True] * (self.degree + 1))
+        weak[1] |= weak[0]
+        weak[-2] |= weak[-1]
+        return weak[1:-1].nonzero()[0] + 1
 
     def at(self, t: Scalar) -> G:
         """The elements at times of any shape. In a traced function, t may be traced too.
@@ -279,7 +282,7 @@ def _checked_degree(degree: Any) -> int:
 def _units(controls: Group) -> np.ndarray:
     """What weighs as much as a radian, in each coordinate. Lengths in a short unit would pull the rotations askew."""
     lengths = _lengths(type(controls))
-    stride = abs(controls[1:] - controls[:-1])[:, lengths].max(initial=0)
+    stride = abs(controls[1:] - controls[:-1]).max(initial=0, where=lengths)
     return np.where(lengths, max(1, STRIDES * stride), 1)
 
 

@@ -34,6 +34,8 @@ def floats(value: Any, name: str) -> np.ndarray:
 
 def number(value: Any, name: str, positive: bool = False) -> float:
     """An argument as one finite number."""
+    if isinstance(value, float) and (0 if positive else -math.inf) < value < math.inf:
+        return float(value)
     array = floats(value, name)
     if array.ndim or (positive and float(array) <= 0):
         raise InputError(f"{name} is {value!r:.80}; it must be one number{' above 0' * positive}")
@@ -42,10 +44,11 @@ def number(value: Any, name: str, positive: bool = False) -> float:
 
 def seconds(value: Any, name: str) -> np.ndarray:
     """An argument as a row of one or more times."""
-    times = floats(value, name)
-    if times.ndim != 1 or not times.size:
-        raise InputError(f"{name} has shape {times.shape}; it must have shape (n,), with n > 0")
-    if not _all(near := abs(times) <= MAX_SECONDS):
+    times = reals(value, name)
+    if not _all(near := abs(times) <= MAX_SECONDS) or times.ndim != 1 or not times.size:
+        floats(times, name)
+        if times.ndim != 1 or not times.size:
+            raise InputError(f"{name} has shape {times.shape}; it must have shape (n,), with n > 0")
         raise InputError(f"{name} has {_first(times, ~near)}, over 291 years from zero; it must count seconds")
     return times
 
@@ -60,6 +63,10 @@ def ordered_seconds(value: Any, name: str, strict: bool) -> np.ndarray:
         k, rule = onward.argmin(), "increase" if strict else "not decrease"
         raise InputError(f"{name} goes from {times[k]} to {times[k + 1]} at index {k + 1}; it must {rule}")
     return times
+
+
+def in_order(values: np.ndarray) -> bool:
+    return _all(values[1:] >= values[:-1])
 
 
 def require_inside(t: np.ndarray, start: float, end: float, name: str) -> None:

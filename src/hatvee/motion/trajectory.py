@@ -18,7 +18,7 @@ from hatvee.lazy import lazy
 from hatvee.motion import evaluation, files
 from hatvee.motion.evaluation import Alignment, PoseErrors, Unit
 from hatvee.motion.integration import G, batch_of
-from hatvee.motion.times import floats, lookup, number, require_inside, seconds, to_seconds, to_stamps
+from hatvee.motion.times import floats, in_order, lookup, number, require_inside, seconds, to_seconds, to_stamps
 from hatvee.tracing import Formula, Traced, as_array
 
 if TYPE_CHECKING:
@@ -53,11 +53,15 @@ class Trajectory(Generic[G]):
     def _fill(
         self, stamps: np.ndarray, times: np.ndarray, poses: G, velocities: Any = None, biases: Any = None
     ) -> Trajectory[G]:
-        ordered = (stamps[1:] >= stamps[:-1]).all() and (times[1:] >= times[:-1]).all()
-        order = np.arange(len(times)) if ordered else np.lexsort((times, stamps))
+        order = None if in_order(stamps) and in_order(times) else np.lexsort((times, stamps))
         velocities = poses.velocity if isinstance(poses, SE23) else velocities
-        columns = {"stamps": stamps, "times": times, "velocities": velocities, "biases": biases}
-        vars(self).update({name: _frozen(column, order) for name, column in columns.items()}, poses=poses[order])
+        vars(self).update(
+            stamps=_frozen(stamps, order),
+            times=_frozen(times, order),
+            poses=poses if order is None else poses[order],
+            velocities=_frozen(velocities, order),
+            biases=_frozen(biases, order),
+        )
         return self
 
     @classmethod
@@ -128,11 +132,13 @@ class Trajectory(Generic[G]):
     @lazy
     def _table(self) -> np.ndarray:
         """Each row's time, element, and velocity up to the next. The last row keeps the velocity that led to it."""
-        dt = np.diff(self.times)
-        moving = np.flatnonzero(dt)
-        velocities = (self.poses[1:] - self.poses[:-1]) / np.where(dt > 0, dt, np.inf)[:, None]
-        final = velocities[moving[-1:]] if len(moving) else np.zeros((1, self.poses.dof))
-        return np.column_stack([self.times, self.poses.params, np.concatenate([velocities, final])])
+        times, poses = self.times, self.poses
+        dt, end = times[1:] - times[:-1], 1 + poses.param_size
+        table = np.zeros((len(times), end + poses.dof))
+        table[:, 0], table[:, 1:end] = times, poses.params
+        np.divide(poses[1:] - poses[:-1], dt[:, None], out=table[:-1, end:], where=dt[:, None] > 0)
+        table[-1, end:] = table[times.searchsorted(times[-1]) - 1, end:]
+        return table
 
     @lazy
     def _lookup(self) -> Formula:
@@ -281,10 +287,10 @@ def _checked(given: G | Sequence[G], count: int) -> G:
     return poses
 
 
-def _frozen(column: Any, order: np.ndarray) -> Any:
+def _frozen(column: Any, order: np.ndarray | None) -> Any:
     if column is not None:
-        column = column.take(order, axis=0)
-        column.flags.writeable = False
+        column = column.copy() if order is None else column.take(order, axis=0)
+        column.setflags(write=False)
     return column
 
 
