@@ -40,6 +40,7 @@ def test_tum_as_people_save_it(save, saved):
 
 def test_stamps_are_exact(save, rng):
     spellings = ["0", "-0", ".5", "5.", "+1E3", "-1.5e-9", "4e-10", "5e-10", "0e999", "1e-999", "00012.0e+01"]
+    spellings += ["-7e" + "0" * 40 + "1", "7e-" + "9" * 12, "1.e0"]
     for value in rng.uniform(-9e9, 9e9, 200) * 10.0 ** rng.integers(-20, 1, 200):
         spellings += [f"{value:.18e}", f"{value:.25f}", f"{value:.4f}", f"{value:.3E}", str(value)]
     stamps = read_trajectory(save("".join(f"{stamp} {POSE}\n" for stamp in spellings))).stamps

@@ -15,14 +15,17 @@ def parse_stamps(text: np.ndarray, unit: str) -> np.ndarray:
     """The nearest nanoseconds to byte strings that are known to be decimal numbers within range."""
     characters = text.view(np.uint8).reshape(len(text), -1).T.copy()  # a stamp to a column
     place = np.arange(len(characters), dtype=np.int16)[:, None]
-    in_mantissa = place < _first((characters == 0) | (characters > ord("9")), place)
-    point = _first((characters == ord(".")) | ~in_mantissa, place)
-    power = point - place - (place < point) + DIGITS_TO_NANOSECONDS[unit]  # of ten, at each digit
-    if (scaled := (characters > ord("9")).any(axis=0)).any():
-        exponents = np.strings.partition(np.strings.lower(text[scaled]), b"e")[2]
-        power[:, scaled] += exponents.astype(float).clip(-99, 99).astype(np.int16)
+    digits = characters - ord("0")
+    digits *= digits < 10
+    end, mark = _first(characters == 0, place), _first(characters > ord("9"), place)  # the exponent's e
+    point = np.minimum(_first(characters == ord("."), place), np.minimum(mark, end))
+    power = point + DIGITS_TO_NANOSECONDS[unit] - place - (place < point)  # of ten, at each digit
+    if (first := mark.min()) < len(place):
+        tail, after = slice(first, None), place[first:] > mark
+        size = np.minimum((digits[tail] * after * 10.0 ** (end - 1 - place[tail])).sum(axis=0), 99).astype(np.int16)
+        power += np.where((after & (characters[tail] == ord("-"))).any(axis=0), -size, size)
+        digits[tail] *= ~after
 
-    digits = (characters - ord("0")) * (in_mantissa & (characters >= ord("0")))
     total = np.einsum("ij,ij->j", _POWERS.take(power + 1, mode="clip"), digits)
     total += ((power == -1) & (digits >= 5)).any(axis=0)
     return np.where(characters[0] == ord("-"), -total, total)

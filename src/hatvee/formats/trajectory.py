@@ -176,23 +176,21 @@ def _checked_stamps(stamps: np.ndarray | None, count: int) -> np.ndarray:
 
 
 def _check_stamps(path: FilePath, table: Table, may_be_seconds: bool) -> None:
-    steps = np.diff(table.stamps.astype(np.float64))
-    steps = np.abs(steps[table.stamps[1:] != table.stamps[:-1]])
-    if len(table.stamps) > 20 * (len(steps) + 1):
+    moves = table.stamps[1:] != table.stamps[:-1]
+    if len(table.stamps) > 20 * ((changes := np.count_nonzero(moves)) + 1):
         raise refusal(
             path,
             table.lines[0],
-            f"the stamp changes only {len(steps)} times in {len(table.stamps):,} rows; it was saved with too "
+            f"the stamp changes only {changes} times in {len(table.stamps):,} rows; it was saved with too "
             "few digits, as spreadsheets do, or the first column is not the time",
         )
-    if may_be_seconds and len(steps) and np.median(steps) < 1000:
-        cause = f"the stamps are {np.median(steps):g} apart, too close to be EuRoC's nanoseconds"
+    if may_be_seconds and changes and (step := np.median(abs(np.diff(table.stamps.astype(float))[moves]))) < 1000:
+        cause = f"the stamps are {step:g} apart, too close to be EuRoC's nanoseconds"
         raise refusal(path, table.lines[0], f"{cause}; TUM files count seconds")
 
 
 def _check_quaternions(path: FilePath, quaternions: np.ndarray, lines: np.ndarray, layout: Layout) -> None:
-    with np.errstate(over="ignore"):
-        norms = np.linalg.norm(quaternions, axis=1)
+    norms = np.sqrt(np.einsum("ij,ij->i", quaternions, quaternions))
     if (bad := np.abs(norms - 1) > TOLERANCE).any():
         row = bad.argmax()
         cause = f"the quaternion has norm {norms[row]:.3g}, not 1; {layout.name} rows are {layout.columns}"
