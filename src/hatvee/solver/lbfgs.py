@@ -199,8 +199,10 @@ class LBFGS:
 
 
 def _norm(v: np.ndarray) -> float:
+    if 1e-200 < (square := v.dot(v)) < math.inf:
+        return math.sqrt(square)
     largest = abs(v).max()
-    v = v / largest  # or its square might not fit
+    v = v / largest  # so that its square fits
     return float(largest) * math.sqrt(v.dot(v))
 
 

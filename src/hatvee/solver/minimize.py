@@ -166,6 +166,8 @@ def _shaped(value: Any, shape: tuple[int, ...]) -> np.ndarray:
 
 def _single(value: Any) -> Any:
     """The cost as a scalar."""
+    if isinstance(value, float):
+        return value
     number = as_array(value, "minimize, as the cost,")
     if math.prod(np.shape(number)) != 1:
         raise InputError(f"the cost has shape {np.shape(number)}; it must be one number, so sum it")
