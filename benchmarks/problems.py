@@ -1,4 +1,4 @@
-"""Users' own residuals: with their Jacobians row by row, in bundle adjustment and in ICP."""
+"""Users' own residuals: with their Jacobians row by row, in small problems, in bundle adjustment and in ICP."""
 
 from functools import partial
 from itertools import count
@@ -6,6 +6,8 @@ from time import perf_counter
 
 import gtsam
 import numpy as np
+from scipy.optimize import least_squares
+from scipy.spatial.transform import Rotation
 
 import hatvee as hv
 from benchmarks.gtsam_graphs import ROTATION_FIRST
@@ -55,6 +57,70 @@ def residual_rows(n=5000, checked=100):
         for k, matrix in enumerate(Z.as_matrix()):
             graph.add(factor(k, k + 1, gtsam.Pose3(matrix), unit))
         yield compare(f"One row of {n:,}", ours, {name: Call(partial(graph.linearize, values), their_rows, per=n)})
+
+
+def camera_pose(n=20):
+    """The pose of a calibrated camera from the images of known points."""
+    points = rng.standard_normal((n, 3)) + [0, 0, 6]
+    seen = SE3.exp(0.2 * rng.standard_normal(6)).apply(points)
+    pixels = seen[:, :2] / seen[:, 2:] + 1e-3 * rng.standard_normal((n, 2))
+
+    def error(X, point, pixel):
+        p = X.apply(point)
+        return p[:2] / p[2] - pixel
+
+    def ours():
+        problem = hv.Problem()
+        problem.add(error, problem.variable(SE3.identity()), points, pixels)
+        return problem.solve().cost
+
+    def errors(x):
+        p = Rotation.from_rotvec(x[:3]).apply(points) + x[3:]
+        return (p[:, :2] / p[:, 2:] - pixels).ravel()
+
+    def by_gtsam():
+        graph, values, calibration = gtsam.NonlinearFactorGraph(), gtsam.Values(), gtsam.Cal3_S2()
+        unit = gtsam.noiseModel.Unit.Create(2)
+        values.insert(n, gtsam.Pose3())
+        for k, (point, pixel) in enumerate(zip(points, pixels, strict=True)):
+            values.insertPoint3(k, point)
+            graph.add(gtsam.NonlinearEqualityPoint3(k, point))
+            graph.add(gtsam.GenericProjectionFactorCal3_S2(pixel, unit, n, k, calibration))
+        return 2 * graph.error(gtsam.GaussNewtonOptimizer(graph, values).optimize())
+
+    peers = {"SciPy least_squares": lambda: 2 * least_squares(errors, np.zeros(6), method="lm").cost, "GTSAM": by_gtsam}
+    return compare(f"Camera pose from {n} points", ours, peers, 1e-5)
+
+
+def short_graph(n=10):
+    X, i, j = SE3.random(n, rng), np.r_[: n - 1, 0, 2, 4], np.r_[1:n, n - 5, n - 3, n - 1]
+    Z, start = X[i].between(X[j]) + 0.01 * rng.standard_normal((len(i), 6)), X + 0.05 * rng.standard_normal((n, 6))
+
+    def ours():
+        problem = hv.Problem()
+        poses = problem.variable(start)
+        problem.add(lambda Xi, Xj, Z: Xi.between(Xj) - Z, poses[i], poses[j], Z)
+        problem.fix(poses[0])
+        return problem.solve().cost
+
+    poses, measured = ([gtsam.Pose3(matrix) for matrix in Y.as_matrix()] for Y in (start, Z))
+    edges = list(zip(i.tolist(), j.tolist(), measured, strict=True))
+
+    def theirs():
+        graph, values, unit = gtsam.NonlinearFactorGraph(), gtsam.Values(), gtsam.noiseModel.Unit.Create(6)
+        for key, pose in enumerate(poses):
+            values.insert(key, pose)
+        for edge in edges:
+            graph.add(gtsam.BetweenFactorPose3(*edge, unit))
+        graph.addPriorPose3(0, poses[0], unit)
+        return 2 * graph.error(gtsam.GaussNewtonOptimizer(graph, values).optimize())
+
+    return compare(f"{n} poses in SE3, {len(i)} edges", ours, {"GTSAM": theirs}, 1e-5)
+
+
+def small_problems():
+    yield camera_pose()
+    yield short_graph()
 
 
 def our_iteration(scene):
@@ -113,4 +179,9 @@ def icp_iteration():
     yield Row("About 10,000 pairs, a new number each time", seconds, "limit", 3e-3)
 
 
-TABLES = [Table(residual_rows, least=10), Table(bundle, least=2), Table(icp_iteration, least=1, against="Against")]
+TABLES = [
+    Table(residual_rows, least=10),
+    Table(small_problems, least=1),
+    Table(bundle, least=2),
+    Table(icp_iteration, least=1, against="Against"),
+]

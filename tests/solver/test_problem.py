@@ -134,6 +134,21 @@ def test_new_numbers_and_lengths_compile_nothing(monkeypatch, rng):
     assert fit(57, 3.0) and fit(1, 0.7)
 
 
+def test_a_jit_residual_is_checked_for_each_shape_and_sees_new_data():
+    error = hv.jit(lambda x, z: x - z)
+
+    def solve(start, targets):
+        problem = hv.Problem()
+        x = problem.variable(start)
+        problem.add(error, x, targets)
+        return problem.solve()[x]
+
+    for value in 1.0, 2.0:
+        np.testing.assert_allclose(solve(np.zeros((4, 2)), np.full((4, 2), value)), np.full((4, 2), value))
+        with pytest.raises(hv.InputError, match="do not broadcast"):
+            solve(np.zeros((5, 2)), np.full((4, 2), value))
+
+
 def test_float32_is_solved_in_float64(rng):
     target = SO3.random(rng=rng)
     problem = hv.Problem()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from hatvee.errors import InputError, SingularError
-from hatvee.sparse import DENSE_LIMIT, Structure
+from hatvee.sparse import DENSE_LIMIT, Structure, dense
 
 
 def random_problem(rng, n, choices):
@@ -180,3 +180,33 @@ def test_rows_added_in_runs(rng, n):
         runs.add_rows(0, (2, 2, 2), J[part], r[part], part=part)
     np.testing.assert_allclose(runs @ x, whole @ x)
     np.testing.assert_allclose(runs.gradient, whole.gradient)
+
+
+@pytest.mark.parametrize("batch", [dense.BATCH, 100])  # index arrays that are kept, and ones that are too large
+def test_a_dense_matrix_is_refilled_in_other_runs_and_widths(rng, monkeypatch, batch):
+    monkeypatch.setattr(dense, "BATCH", batch)
+    cliques = np.c_[np.full(40, -1), rng.integers(0, 5, 40)]
+    structure = Structure(np.full(5, 2), [cliques])
+    H = structure.matrix()
+    for absent, part in (1, slice(0, 20)), (1, slice(20, 40)), (3, slice(0, 20)), (1, slice(0, 20)), (1, slice(0, 9)):
+        count = len(cliques[part])
+        J, r = rng.normal(size=(count, 3, absent + 2)), rng.normal(size=(count, 3))
+        H.zero()
+        H.add_rows(0, (absent, 2), J, r, part=part)
+        full = np.vstack([spread(structure, c, (absent, 2), rows) for c, rows in zip(cliques[part], J, strict=True)])
+        close(H @ np.eye(10), full.T @ full)
+        close(H.gradient, full.T @ r.ravel())
+
+
+@pytest.mark.parametrize("gap", [1e-3, 8e-14])  # clearly definite, and with a pivot that only just counts
+def test_a_dense_factor_ignores_units_and_outlives_its_matrix(gap):
+    units = np.array([1e-50, 1e50, 1.0])
+    A, x = np.array([[1, 1 - gap, 0], [1 - gap, 1, 0], [0, 0, 2]]), np.array([1.0, 2, 3])
+    H = Structure([3], [[[0]]]).matrix()
+    H.add_elements(0, (3,), [A * np.outer(units, units)])
+    factor = H.cholesky()
+    assert factor.factorize(freeze=True) and not len(factor.frozen)
+    H.zero()
+    close(factor.solve(units * (A @ x)) * units, x, 1e-15 / gap)
+    (inverse,) = factor.inverse_blocks()
+    assert (inverse == inverse.T).all()
