@@ -6,6 +6,8 @@ import os
 import sys
 from pathlib import Path
 
+import numpy as np
+
 from hatvee.errors import LimitError
 
 UNCHECKED = 16 << 20  # bytes; asking the system would cost more than such an allocation does
@@ -20,6 +22,14 @@ def require(needed: float, what: str) -> None:
     """
     if needed > UNCHECKED and needed > (room := available()):
         raise LimitError(f"{what} needs {int(needed):,} bytes of memory, and only {room:,} are available")
+
+
+def keep_freed_pages() -> None:
+    """Spare repeated solves the page faults of fresh memory, which are a fifth of a small one's time.
+
+    glibc hands freed memory back to the system beyond twice the largest block that it has seen freed.
+    """
+    np.empty(8 << 20, np.uint8)
 
 
 def available() -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, TypeVar
@@ -13,11 +14,14 @@ if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor
 
 T = TypeVar("T")
-Task = Callable[[], object]
 
 
-def count() -> int:
-    """How many threads to use: `HATVEE_THREADS`, or else the CPUs that this process may run on."""
+def count(most: int = sys.maxsize) -> int:
+    """How many threads to use, up to `most`: `HATVEE_THREADS`, or else the CPUs that this process may run on."""
+    return 1 if most <= 1 else min(most, _allowed())
+
+
+def _allowed() -> int:
     setting = os.environ.get("HATVEE_THREADS")
     if not setting:
         return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -32,6 +36,8 @@ def run(tasks: Sequence[Callable[[], T]]) -> list[T]:
     The caller runs the first task, and any other that no worker has begun, so a task must not wait for one
     that may not have started.
     """
+    if len(tasks) == 1:
+        return [tasks[0]()]
     futures = [_pool().submit(task) for task in tasks[1:]]
     try:
         results = [task() for task in tasks[:1]]

@@ -40,7 +40,7 @@ def in_pieces(function: Callable[..., Array]) -> Callable[..., Array]:
         result = np.empty((count, *head.shape[1:]), first.dtype)
         result[:length] = head
         if starts := range(length, count, length):
-            workers = min(threads.count(), len(starts))
+            workers = threads.count(most=len(starts))
             threads.run([partial(fill, starts[k::workers]) for k in range(workers)])
         return result.reshape(batch + result.shape[1:])
 

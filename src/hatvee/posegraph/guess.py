@@ -16,7 +16,6 @@ from hatvee.posegraph.network import Network, State, join
 from hatvee.posegraph.objectives import harmonic_mean, rotation, rotations_of, translation_size
 from hatvee.solver.noise import semidefinite_root
 from hatvee.sparse import Structure
-from hatvee.threads import Task
 from hatvee.tracing import Formula
 
 FADED = 1e-100  # relaxed rotations shrink with their distance from a known one, and would at last underflow
@@ -45,40 +44,32 @@ def _links(network: Network) -> _Links:
     return _Links(*map(join, zip(*batches, strict=True)))
 
 
-class ChordalGuess:
-    """The guesses for one network. While this is alive, the network's `Problem` shares its analysis."""
-
-    def __init__(self, network: Network, meanwhile: Task | None = None):
-        self.network, self.links = network, _links(network)
-        cliques = np.column_stack([network.blocks[self.links.i], network.blocks[self.links.j]])
-        sizes = np.full(np.count_nonzero(~network.held), rotations_of(network.group).point_size)
-        self.structure = Structure(sizes, [cliques], meanwhile)
-
-    def __call__(self, state: State, rotations: Any = None) -> State:
-        """Values near the optimum, or the best ones with these `rotations`. What is held or free stays as it is."""
-        guess, n = _Stages(self.network, self.links, self.structure, state), len(self.network.ids)
-        if rotations is not None:
-            guess.turn(guess.moving, rotations.params[guess.moving])
-        elif len(loose := guess.solve_rotations()) and guess.t:
-            guess.turn_loose_bodies(loose)
-        if guess.t:
-            guess.solve_translations()
-        return State(self.network.group._of(guess.X[:n]), guess.X[n:-1, : state.points.shape[1]].copy())
+def chordal_guess(network: Network, state: State, rotations: Any = None) -> State:
+    """Values near the optimum, or the best ones with these `rotations`. What is held or free stays as in `state`."""
+    guess, n = _Guess(network, state), len(network.ids)
+    if rotations is not None:
+        guess.turn(guess.moving, rotations.params[guess.moving])
+    elif len(loose := guess.solve_rotations()) and guess.t:
+        guess.turn_loose_bodies(loose)
+    if guess.t:
+        guess.solve_translations()
+    return State(network.group._of(guess.X[:n]), guess.X[n:-1, : state.points.shape[1]])
 
 
-class _Stages:
-    """`X` holds the `params` of all nodes. Both stages use one matrix, which has the blocks of the whole problem."""
+class _Guess:
+    """`X` holds the `params` of all nodes. Both steps use one matrix, which has the blocks of the whole problem."""
 
-    def __init__(self, network: Network, links: _Links, structure: Structure, state: State):
+    def __init__(self, network: Network, state: State):
         self.group: Any = network.group
-        self.network, self.links, (self.cliques,) = network, links, structure.groups
+        self.network, self.links = network, _links(network)
         self.rotations, self.t = rotations_of(self.group), translation_size(self.group)
         self.d, n = self.rotations.point_size, len(network.ids)
         self.X = np.empty((network.size + 1, self.group.param_size))
         self.X[:n], self.X[n:] = state.poses.params, self.group._identity()
         self.X[n:-1, : state.points.shape[1]] = state.points
         self.moving = np.flatnonzero(~network.held)
-        self.H = structure.matrix()
+        self.cliques = np.column_stack([network.blocks[self.links.i], network.blocks[self.links.j]])
+        self.H = Structure(np.full(len(self.moving), self.d), [self.cliques]).matrix()
         self.factor = self.H.cholesky()
 
     def turn(self, nodes: np.ndarray, params: np.ndarray) -> None:

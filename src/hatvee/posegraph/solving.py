@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from hatvee.formats.text import counted
-from hatvee.lazy import lazy
 from hatvee.posegraph.certificate import Certificate, climb, other_starts
 from hatvee.posegraph.files import Source
 from hatvee.posegraph.gauge import returned_to_start
-from hatvee.posegraph.guess import ChordalGuess
+from hatvee.posegraph.guess import chordal_guess
 from hatvee.posegraph.network import GraphProblem, Network, State
 from hatvee.posegraph.objectives import chordal_weights, has_chordal, loop_error
 from hatvee.posegraph.result import PoseGraphResult, Setting
@@ -41,6 +40,8 @@ class Solve:
     def run(self, robust: bool, certify: bool) -> PoseGraphResult:
         if certify:
             self.network.chordal_weights()  # refuses before any work is done
+        self.problem = GraphProblem(self.network, self.start)
+        self.setting = Setting(self.network, self.source, self.start, self.problem.at_start().cost)
         if robust:
             self._reject_outliers()
         solution, certificate = self._descend(), None
@@ -50,16 +51,8 @@ class Solve:
             solution, certificate = self._certify(solution)
         return self._result(solution, self._settled(solution), certificate)
 
-    @lazy
-    def problem(self) -> GraphProblem:
-        return GraphProblem(self.network, self.start)
-
-    @lazy
-    def setting(self) -> Setting:
-        return Setting(self.network, self.source, self.start, self.problem.at_start().cost)
-
     def _reject_outliers(self) -> None:
-        edges = self.setting.network.measurements[0]
+        edges = self.network.measurements[0]
         if not edges.trusted.all() and not (kept := consistent_edges(self.network, self.start)).all():
             self.network, self.outliers = self.network.with_edges(kept), np.sort(edges.positions[~kept])
             self.problem = GraphProblem(self.network, self.start)
@@ -70,9 +63,9 @@ class Solve:
         """From the chordal guess, and from the start if that costs less. Unless warm, it may be a local minimum."""
         if not has_chordal(self.network.group):
             return self._minimize(self.start)
-        guesser = ChordalGuess(self.network, meanwhile=lambda: self.setting)
+        _ = self.problem.problem.structure  # made first, so that the guess shares its analysis
+        guess = chordal_guess(self.network, self.start)
         cost = self.problem.at_start().cost if len(self.outliers) else self.setting.cost
-        guess = guesser(self.start)
         if self.warm:
             return self._minimize(guess if self.problem.at(guess).cost < cost else self.start)
         solution = self._minimize(guess)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hatvee.formats.information import diagonal_blocks, to_g2o_units
-from hatvee.posegraph.guess import ChordalGuess
+from hatvee.posegraph.guess import chordal_guess
 from hatvee.posegraph.network import GraphProblem, Network, State
 from hatvee.posegraph.objectives import has_chordal, translation_size
 from hatvee.sparse import Structure
@@ -49,7 +49,7 @@ class Tester:
         problem = GraphProblem(network, self._state)
         structure = problem.problem.structure
         if has_chordal(network.group):
-            starts.append(ChordalGuess(network)(self._state))
+            starts.append(chordal_guess(network, self._state))
         self._state = problem.state(problem.solve(min(starts, key=lambda s: problem.at(s).cost), tolerance=ROUGH))
         left, misfit = self._fit(structure, kept)
         r, simulated = left[:, :, :1], left[:, :, 1:]

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from hatvee import memory, threads
+from hatvee import memory
 from hatvee.lazy import lazy
 from hatvee.sparse.graph import Index, adjacency, count_pairs, edges, group_by, indices
 from hatvee.sparse.native import Pointer, kernel
@@ -24,24 +24,24 @@ TASKS = 64  # a thread takes a subtree whole when it is less than this part of t
 _alive: WeakValueDictionary[tuple, Analysis] = WeakValueDictionary()
 
 
-def analyze(sizes: np.ndarray, groups: Sequence[np.ndarray], meanwhile: threads.Task | None) -> Analysis:
+def analyze(sizes: np.ndarray, groups: Sequence[np.ndarray]) -> Analysis:
     """The analysis of this graph: that of a living structure if there is one, or else a new one."""
     key = (len(sizes), *((cliques.shape, zlib.crc32(cliques.data)) for cliques in groups))
     analysis = _alive.get(key)
     if analysis is None or not all(map(np.array_equal, groups, analysis.groups)):
-        analysis = _alive[key] = Analysis(len(sizes), groups, int(sizes.min()), meanwhile)
+        analysis = _alive[key] = Analysis(len(sizes), groups, int(sizes.min()))
     return analysis
 
 
 class Analysis:
     """The order of elimination, the stored blocks of H, and the panels of its factor."""
 
-    def __init__(self, n: int, groups: Sequence[np.ndarray], smallest: int, meanwhile: threads.Task | None) -> None:
+    def __init__(self, n: int, groups: Sequence[np.ndarray], smallest: int) -> None:
         self.groups, pairs = groups, sum(map(count_pairs, groups))
         memory.require(60 * pairs, f"the graph of {pairs:,} pairs of variables")
         ends, self.edge_of_pair = edges(n, groups)
         start, neighbors = adjacency(n, ends)
-        self.order, self.rank, parent, count = _tree(start, neighbors, minimum_degree(start, neighbors, meanwhile))
+        self.order, self.rank, parent, count = _tree(start, neighbors, minimum_degree(start, neighbors))
         memory.require(8.0 * smallest**2 * count.sum(), f"the Cholesky factor of {n:,} variables")
 
         # The entries of H's lower triangle, by rank: first each block's diagonal one, then one for each edge.

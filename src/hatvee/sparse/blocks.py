@@ -12,11 +12,13 @@ from hatvee.sparse.layout import Entries, part
 from hatvee.sparse.native import Pointer, kernel
 from hatvee.sparse.native.basics import AHEAD, at, prefetch
 from hatvee.sparse.native.product import PADDING, add_block_times, add_product, add_transpose_times, padded
-from hatvee.sparse.native.sizes import Starts, begin, begins, length
+from hatvee.sparse.native.sizes import Starts, begin, length
 from hatvee.sparse.supernodal import SupernodalCholesky
 
 if TYPE_CHECKING:
     from hatvee.sparse.structure import Structure
+
+memory.keep_freed_pages()
 
 
 class BlockMatrix(Matrix):
@@ -25,7 +27,7 @@ class BlockMatrix(Matrix):
     def __init__(self, structure: Structure) -> None:
         super().__init__(structure)
         self._layout = structure.layout
-        count = int(begins(self._layout.entries.start, len(self._layout.entries.row)))
+        count = self._layout.matrix_size
         memory.require(8 * count, f"the normal matrix of {structure.size:,} unknowns")
         self.values = np.zeros(count + PADDING)
 
@@ -67,7 +69,7 @@ class BlockMatrix(Matrix):
 
     def _multiply(self, x: np.ndarray) -> np.ndarray:
         y, entries = np.zeros(x.shape), self._layout.entries
-        _multiply(len(entries.row), entries, self._layout.piece(x.shape[1]), self.values, padded(x), y)
+        _multiply(len(entries.values.row), entries, self._layout.piece(x.shape[1]), self.values, padded(x), y)
         return y
 
 

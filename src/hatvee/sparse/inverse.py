@@ -16,24 +16,26 @@ from hatvee.sparse.layout import Layout, Panels, extent
 from hatvee.sparse.native import Pointer, kernel, step
 from hatvee.sparse.native.basics import at
 from hatvee.sparse.native.product import PADDING, add_product
-from hatvee.sparse.native.sizes import begin, begins, length
+from hatvee.sparse.native.sizes import begin, begins, length, spans
 
 
 def inverse_blocks(layout: Layout, L: np.ndarray, blocks: np.ndarray, size: int) -> np.ndarray:
     """The diagonal blocks of Z for the caller's `blocks`, which all have this size."""
-    analysis, s, tallest = layout.analysis, layout.panels, layout.tallest
-    needed = len(L) + tallest * (tallest + 2 * layout.widest) + 4 * len(blocks) * size**2
+    analysis, s = layout.analysis, layout.panels.values
+    heights = spans(s.level, s.row_start)
+    tallest, widest = int(heights.max()), int(spans(s.offset, s.first).max())
+    needed = len(L) + tallest * (tallest + 2 * widest) + 4 * len(blocks) * size**2
     memory.require(8 * needed, f"the covariance of {begins(s.offset, len(analysis.rank)):,} unknowns")
     rank = analysis.rank[blocks]
     panel = analysis.panel_of[rank]
     wanted = np.zeros(analysis.panels + 1, np.int64)
     wanted[panel] = 1
     Z, square = np.zeros(len(L)), np.zeros(tallest**2 + PADDING)
-    strips = np.zeros((2, tallest * layout.widest + PADDING))
+    strips = np.zeros((2, tallest * widest + PADDING))
     tree = analysis.parent, analysis.panel_of, wanted, np.empty(len(analysis.rank), np.int64)
-    _invert(analysis.panels, s, *tree, L, Z, square, *strips)
+    _invert(analysis.panels, layout.panels, *tree, L, Z, square, *strips)
 
-    height = (begins(s.level, s.row_start[panel + 1]) - begins(s.level, s.row_start[panel]))[:, None, None]
+    height = heights[panel, None, None]
     corner = (begins(s.offset, rank) - begins(s.offset, s.first[panel]))[:, None, None]
     i, j = np.indices((size, size))
     return Z[s.start[panel, None, None] + (corner + np.minimum(i, j)) * height + corner + np.maximum(i, j)]

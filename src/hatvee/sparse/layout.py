@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from hatvee.sparse.analysis import Analysis
-from hatvee.sparse.native import Pointer, step
+from hatvee.sparse.native import Constant, Flat, Pointer, step
 from hatvee.sparse.native.basics import at
-from hatvee.sparse.native.sizes import UNROLLED, Starts, begin, begins, equal, running
+from hatvee.sparse.native.sizes import UNROLLED, Starts, begin, begins, running, spans
 
 
 class Entries(NamedTuple):
@@ -52,34 +52,37 @@ def part(e: Entries, x: Pointer, k: int, block: int) -> Pointer:
     return at(x, k * begin(e.origin, e.order[block]))
 
 
+def _starts(a: Analysis, common: int, sizes: np.ndarray, offsets: np.ndarray) -> tuple[Starts, ...]:
+    """The `origin`, `offset` and `level` of blocks, and the `start` of entries."""
+    if common in UNROLLED:
+        return Constant(common), Constant(common), Constant(common), Constant(common**2)
+    size = sizes[a.order]
+    return offsets, running(size), running(size[a.rows]), running(size[a.entry_row] * size[a.entry_column])
+
+
 class Layout:
     """An analysis with sizes, whose `common` value is 0 if they differ."""
 
     def __init__(self, analysis: Analysis, common: int, sizes: np.ndarray, offsets: np.ndarray) -> None:
         a = self.analysis = analysis
-        self.unit = 1
-        if common in UNROLLED:
-            self.unit = common
-            origin = offset = level = equal(self.unit)
-            start = equal(self.unit**2)
-        else:
-            size = sizes[a.order]
-            origin, offset, level = offsets, running(size), running(size[a.rows])
-            start = running(size[a.entry_row] * size[a.entry_column])
-        self.entries = Entries(a.entry_row, a.entry_column, start, a.column_start, a.column_entries, a.order, origin)
+        self.unit = common if common in UNROLLED else 1
+        origin, offset, level, start = _starts(a, common, sizes, offsets)
+        columns = a.column_start, a.column_entries
+        self.entries = Flat(Entries(a.entry_row, a.entry_column, start, *columns, a.order, origin))
+        self.matrix_size = int(begins(start, len(a.entry_row)))
 
-        width, height = np.diff(begins(offset, a.first)), np.diff(begins(level, a.row_start))
-        updates = a.update_start, a.update_source, a.update_row
-        self.panels = Panels(a.first, offset, running(width * height), a.row_start, a.rows, level, *updates)
-        self.widest, self.tallest = int(width.max()), int(height.max())
-        self.operations = float((width * height.astype(float) ** 2).sum())  # about, in a factorisation
+        width, height = spans(offset, a.first), spans(level, a.row_start)
+        areas, updates = width * height, (a.update_start, a.update_source, a.update_row)
+        self.panels = Flat(Panels(a.first, offset, running(areas), a.row_start, a.rows, level, *updates))
+        self.factor_size = int(self.panels.values.start[-1])
+        self.operations = float(np.einsum("i,i", areas, height, dtype=float))  # about, in a factorisation
 
     def piece(self, count: int) -> Starts:
         """A count for a kernel, as the length of one piece. The usual ones are compiled in."""
-        return equal(count) if count in (1, self.unit) else np.array([0, count])
+        return Constant(count) if count in (1, self.unit) else np.array([0, count])
 
     def slots(self, starts: np.ndarray) -> tuple[Starts, Starts]:
         """The number of a Jacobian's slots, as one piece, and their `starts`. Two whole blocks are compiled in."""
         if starts.tolist() == [0, self.unit, 2 * self.unit]:
-            return equal(2), equal(self.unit)
+            return Constant(2), Constant(self.unit)
         return np.array([0, len(starts) - 1]), starts

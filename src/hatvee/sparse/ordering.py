@@ -9,11 +9,10 @@ an estimate of its fill rather than by its degree alone.
 from __future__ import annotations
 
 import math
-from functools import partial
 
 import numpy as np
 
-from hatvee import memory, threads
+from hatvee import memory
 from hatvee.sparse.graph import Index, group_by, indices
 from hatvee.sparse.native import Pointer, kernel, step
 from hatvee.sparse.native.basics import short_loop
@@ -22,8 +21,8 @@ GRADES = 4  # buckets for each unit of degree
 HUB = 8  # a vertex is a satellite when each of its neighbours has this many times its degree
 
 
-def minimum_degree(start: np.ndarray, neighbors: np.ndarray, meanwhile: threads.Task | None) -> np.ndarray:
-    """The vertices of a graph in their order of elimination. A second thread finds it, if there is work `meanwhile`.
+def minimum_degree(start: np.ndarray, neighbors: np.ndarray) -> np.ndarray:
+    """The vertices of a graph in their order of elimination.
 
     Each elimination scans the lists of the pivot's neighbours, which is quadratic in the degree of a hub. So
     the satellites of hubs, such as points among cameras, go first and all at once. Hubs that remain go last.
@@ -36,9 +35,7 @@ def minimum_degree(start: np.ndarray, neighbors: np.ndarray, meanwhile: threads.
     lists[: len(neighbors)] = neighbors
     turn, marks = indices(n), np.empty((2, n), np.int64)
     zeros, links = np.zeros((6, n), Index), np.full((6, n), -1, Index)
-    arrays = satellite, start.copy(), lists, turn, *marks, *zeros, indices(GRADES * n + 1, -1), *links
-    eliminate: threads.Task = partial(_eliminate, n, len(lists), *arrays)
-    threads.run([meanwhile, eliminate] if meanwhile and threads.count() > 1 else [eliminate])
+    _eliminate(n, len(lists), satellite, start.copy(), lists, turn, *marks, *zeros, indices(GRADES * n + 1, -1), *links)
     return group_by(turn, n + 2)[1]
 
 

@@ -12,7 +12,6 @@ from hatvee.errors import InputError
 from hatvee.lazy import lazy
 from hatvee.sparse.dense import DenseMatrix
 from hatvee.sparse.interface import Matrix
-from hatvee.threads import Task
 
 if TYPE_CHECKING:
     from hatvee.sparse.layout import Layout
@@ -23,13 +22,11 @@ DENSE_LIMIT = 128  # scalars; up to here dense algebra costs far less than compi
 class Structure:
     """Blocks of the given `sizes`, joined by `groups` of cliques: arrays (N, K) of blocks, -1 for none.
 
-    `meanwhile` is called if the caller would otherwise wait for the ordering, which then runs on a second thread.
-
     >>> Structure([6, 3, 3], [[[0, 1], [0, 2]]]).size
     12
     """
 
-    def __init__(self, sizes: ArrayLike, groups: Sequence[ArrayLike], meanwhile: Task | None = None) -> None:
+    def __init__(self, sizes: ArrayLike, groups: Sequence[ArrayLike]) -> None:
         self.sizes = _integers(sizes, "sizes", 1).astype(np.int64)
         if (smallest := int(self.sizes.min()) if len(self.sizes) else 1) < 1:
             raise InputError(f"a block has size {smallest}; sizes must be 1 or more")
@@ -48,7 +45,7 @@ class Structure:
         if self.size > DENSE_LIMIT:
             from hatvee.sparse.analysis import analyze
 
-            self._analysis = analyze(self.sizes, self.groups, meanwhile)
+            self._analysis = analyze(self.sizes, self.groups)
             self.groups = list(self._analysis.groups)  # one copy is enough
 
     def resized(self, sizes: ArrayLike) -> Structure:

@@ -28,7 +28,7 @@ from hatvee.sparse.substitution import solve
 # diag(H) gives numbers with just that variance, so freezing carries some such probes along.
 PROBES = 8
 SMALL = 200  # numbers; an update from so few goes block by block
-OPERATIONS_PER_THREAD = 5e6  # t threads are worth waking for t² times this much work
+OPERATIONS_PER_THREAD = 1e7  # t threads are worth waking for t² times this much work
 OPERATIONS_PER_UPDATE = 2e3  # what could be done in the time that it takes to set one up
 
 
@@ -49,14 +49,14 @@ class SupernodalCholesky(Cholesky):
     def __init__(self, matrix: Matrix) -> None:
         super().__init__(matrix)
         self._layout, size = matrix.structure.layout, matrix.structure.size
-        count = int(self._layout.panels.start[-1]) + PADDING
+        count = self._layout.factor_size + PADDING
         memory.require(8 * (count + (PROBES + 4) * size), f"the Cholesky factor of {size:,} unknowns")
         self._values = np.empty(count)
 
     def _factorize(self, diagonal: np.ndarray, freeze: bool) -> np.ndarray | None:
         layout, analysis = self._layout, self._layout.analysis
         work = layout.operations + OPERATIONS_PER_UPDATE * len(analysis.update_row)
-        workers = max(min(threads.count(), int(math.sqrt(work / OPERATIONS_PER_THREAD))), 1)
+        workers = threads.count(most=int(math.sqrt(work / OPERATIONS_PER_THREAD)))
         tasks = analysis.tasks if workers > 1 else np.array([[0, analysis.panels]])
         (taken, failed), done = np.zeros((2, 1), np.int64), np.zeros(analysis.panels, np.int64)
         probes = np.empty(PROBES * len(diagonal) * freeze + PADDING)

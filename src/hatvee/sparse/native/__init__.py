@@ -13,16 +13,17 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import sys
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from hatvee import machine
 
 Pointer = Any  # an array, or within a kernel the address of its first entry
+T = TypeVar("T", bound=tuple[Any, ...])
 
 # Numba's convention: the result goes through the first argument, and the second would take an exception.
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.POINTER(ctypes.c_int64), ctypes.c_void_p, ctypes.py_object)
@@ -42,19 +43,46 @@ class operation(step):
     """A step that is a function of an LLVM builder and of values. Integers have 64 bits, and may be constants."""
 
 
+class Constant(int):
+    """An argument that is compiled in. Only operations can read it."""
+
+
+class Flat(Generic[T]):
+    """A tuple of arguments, as their `kinds` and as the `arrays` that hold them. Keep one that many calls take."""
+
+    kinds: tuple[Any, ...]
+    arrays: tuple[np.ndarray, ...]
+
+    def __init__(self, values: T):
+        kinds: list[Any] = [type(values)]
+        arrays: list[np.ndarray] = []
+        for value in values:
+            if type(value) is np.ndarray:
+                assert value.flags.c_contiguous
+                kinds.append(value.dtype)
+                arrays.append(value)
+            elif type(value) is Flat:
+                kinds.append(value.kinds)
+                arrays += value.arrays
+            elif type(value) is Constant:
+                kinds.append(value)
+            else:
+                kinds.append(int)
+                arrays.append(np.array(value, np.int64))
+        self.values, self.kinds, self.arrays = values, tuple(kinds), tuple(arrays)
+
+
 class kernel:
-    """A loop that Python calls with integers, contiguous arrays and tuples of them. It runs without the GIL."""
+    """A loop that Python calls with integers, contiguous arrays and `Flat` tuples. It runs without the GIL."""
 
     def __init__(self, function: Callable[..., Any]):
         self.function = function
         self._entries: dict[Hashable, Any] = {}
 
     def __call__(self, *args: Any) -> int:
-        arrays: list[np.ndarray] = []
-        kinds, result = _flatten(args, arrays), ctypes.c_int64()
-        if kinds not in self._entries:
-            self._entries[kinds] = self._load(kinds)
-        self._entries[kinds](result, None, tuple(arrays))
+        flat, result = Flat(args), ctypes.c_int64()
+        entry = self._entries.get(flat.kinds) or self._entries.setdefault(flat.kinds, self._load(flat.kinds))
+        entry(result, None, flat.arrays)
         return result.value
 
     def _load(self, kinds: Any) -> Any:
@@ -67,24 +95,6 @@ class kernel:
 
         key = repr((self.function.__module__, self.function.__name__, kinds, sources(), sys.version))
         return _Entry(*machine.load(key, ["entry"], tiles(), source))
-
-
-def _flatten(values: Iterable[Any], arrays: list[np.ndarray]) -> tuple[Any, ...]:
-    """The type of a tuple and the kinds of its values, each of which is added to `arrays` as one."""
-    kinds: list[Any] = [type(values)]
-    for value in values:
-        if type(value) is np.ndarray:
-            assert value.flags.c_contiguous
-            kinds.append(value.dtype)
-            arrays.append(value)
-        elif isinstance(value, tuple):
-            kinds.append(_flatten(value, arrays))
-        elif value is None:
-            kinds.append(None)
-        else:
-            kinds.append(int)
-            arrays.append(np.array(value, np.int64))
-    return tuple(kinds)
 
 
 @cache

@@ -40,7 +40,7 @@ def _type(kind: Any) -> Any:
         return types.BaseTuple.from_types([_type(member) for member in kind[1:]], kind[0])
     if isinstance(kind, np.dtype):
         return types.CPointer(numba.from_dtype(kind))
-    return types.none if kind is None else types.int64
+    return types.int64 if kind is int else types.UniTuple(types.none, int(kind))  # a type that holds the constant
 
 
 def _unpacker(whole: Any) -> Any:
@@ -79,7 +79,7 @@ def _compiled(part: step) -> Any:
 
 def _intrinsic(function: Callable[..., Any]) -> Any:
     def constants(kinds: Any, values: Any) -> Iterator[Any]:
-        """A tuple stands for its length."""
+        """A `Constant` arrives as a tuple of that length."""
         for kind, value in zip(kinds, values, strict=True):
             known = len(kind) if isinstance(kind, types.BaseTuple) else getattr(kind, "literal_value", None)
             yield value if known is None else INT(known)

@@ -1,8 +1,8 @@
 """Sizes that are compiled into a kernel where they can be, so that one source serves fixed and mixed blocks.
 
 `Starts` cut a range into pieces. In general they are an array, and piece i is `starts[i]:starts[i + 1]`. For
-pieces of one small length they are a tuple of that length. A kernel is compiled once for each type, so there
-the length is a constant: loops over it unroll, and its numbers stay in registers.
+pieces of one small length they are that length, as a `Constant`. A kernel is compiled once for each,
+so loops over it unroll, and its numbers stay in registers.
 """
 
 from __future__ import annotations
@@ -11,16 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from hatvee.sparse.native import operation
+from hatvee.sparse.native import Constant, operation
 from hatvee.sparse.native.basics import DOUBLE, INT, constant, least
 
 Starts = Any
 UNROLLED = 1, 2, 3, 6  # the sizes of block that get kernels of their own
-
-
-def equal(size: int) -> Starts:
-    """Any number of pieces of this length."""
-    return (None,) * size
 
 
 def running(lengths: np.ndarray) -> np.ndarray:
@@ -32,7 +27,13 @@ def running(lengths: np.ndarray) -> np.ndarray:
 
 def begins(starts: Starts, pieces: Any) -> Any:
     """`begin` outside a kernel."""
-    return len(starts) * np.asarray(pieces, np.int64) if isinstance(starts, tuple) else starts[pieces]
+    return starts * np.asarray(pieces, np.int64) if isinstance(starts, Constant) else starts[pieces]
+
+
+def spans(starts: Starts, bounds: np.ndarray) -> np.ndarray:
+    """The length of each run of pieces from one of `bounds` to the next."""
+    firsts = begins(starts, bounds)
+    return firsts[1:] - firsts[:-1]
 
 
 @operation

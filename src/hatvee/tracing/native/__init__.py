@@ -103,7 +103,7 @@ class Kernel:
             return self._add_up(inputs, count)
         outputs = [np.empty((count, *shape), signature.dtype) for shape in signature.outputs]
         tables = self._tables([*inputs, *outputs])
-        pieces = self._pieces(count, min(threads.count(), count // self._thread_rows))
+        pieces = self._pieces(count, threads.count(most=count // self._thread_rows))
         return None if any(threads.run([partial(self._long_loop, *rows, *tables) for rows in pieces])) else outputs
 
     def _add_up(self, inputs: Sequence[np.ndarray], count: int) -> list[np.ndarray]:
