@@ -10,8 +10,8 @@ from hatvee import memory
 from hatvee.sparse.interface import Cholesky, Matrix
 from hatvee.sparse.layout import Entries, part
 from hatvee.sparse.native import Pointer, kernel
-from hatvee.sparse.native.basics import AHEAD, at, prefetch
-from hatvee.sparse.native.product import PADDING, add_block_times, add_product, add_transpose_times, padded
+from hatvee.sparse.native.basics import AHEAD, PADDING, at, prefetch
+from hatvee.sparse.native.product import add_block_times, add_product, add_transpose_times, padded
 from hatvee.sparse.native.sizes import Starts, begin, length
 from hatvee.sparse.supernodal import SupernodalCholesky
 

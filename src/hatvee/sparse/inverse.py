@@ -14,8 +14,8 @@ import numpy as np
 from hatvee import memory
 from hatvee.sparse.layout import Layout, Panels, extent
 from hatvee.sparse.native import Pointer, kernel, step
-from hatvee.sparse.native.basics import at
-from hatvee.sparse.native.product import PADDING, add_product
+from hatvee.sparse.native.basics import PADDING, at
+from hatvee.sparse.native.product import add_product
 from hatvee.sparse.native.sizes import begin, begins, length, spans
 
 

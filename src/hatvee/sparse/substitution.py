@@ -11,8 +11,8 @@ from hatvee.sparse.layout import Entries, Layout, Panels, extent, part
 from hatvee.sparse.native import Pointer, kernel, step
 from hatvee.sparse.native.basics import AHEAD, at, prefetch, short_loop
 from hatvee.sparse.native.product import add_block_times, add_transpose_times, padded
-from hatvee.sparse.native.simd import scaled_copy
-from hatvee.sparse.native.sizes import Starts, begin, length, registers
+from hatvee.sparse.native.simd import add_scaled_rows, scaled_copy
+from hatvee.sparse.native.sizes import Starts, begin, length, registers, unrolled
 
 
 def solve(layout: Layout, L: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -61,11 +61,20 @@ def _backward(e: Entries, s: Panels, L: Pointer, p: int, q: int, k: int, x: Poin
     own = registers(n, k, home)
     _copy(n, k, home, own)
     earlier = at(column, top - n * (height + top) - AHEAD)
+    terms, lanes = registers(n, n, home), k == 1 and unrolled(n)  # the lanes of Lᵀx are added up only at the end
+    for i in range(n * n if lanes else 0):
+        terms[i] = 0.0
     for b in range(s.row_start[p + 1] - 1, q, -1):
         short_loop()
         block = at(column, begin(s.level, b))
         prefetch(at(earlier, n * begin(s.level, b)), n * length(s.level, b))
-        add_transpose_times(k, length(s.level, b), n, -1.0, block, height, part(e, x, k, s.rows[b]), own)
+        if lanes:
+            add_scaled_rows(n, n, part(e, x, k, s.rows[b]), block, height, terms)
+        else:
+            add_transpose_times(k, length(s.level, b), n, -1.0, block, height, part(e, x, k, s.rows[b]), own)
+    for j in range(n if lanes else 0):
+        for i in range(n):
+            own[j] -= terms[j * n + i]
     prefetch(at(earlier, n * begin(s.level, q)), n * n)
     for j in range(n - 1, -1, -1):
         _substitute(n, k, j, j + 1, n, at(T, j * height), 1, T[j * height + j], own)

@@ -18,10 +18,10 @@ from hatvee.sparse.interface import NEGLIGIBLE, ROUNDING, Cholesky, Matrix
 from hatvee.sparse.inverse import inverse_blocks
 from hatvee.sparse.layout import Entries, Panels, extent, part
 from hatvee.sparse.native import Pointer, kernel, step
-from hatvee.sparse.native.basics import at, give_way, increment, observe, prefetch, publish, short_loop
-from hatvee.sparse.native.product import PADDING, add_product
+from hatvee.sparse.native.basics import PADDING, at, give_way, increment, observe, prefetch, publish, short_loop
+from hatvee.sparse.native.product import add_product
 from hatvee.sparse.native.simd import COLUMNS, divide_strip, scaled_copy, spread_bytes
-from hatvee.sparse.native.sizes import Starts, begin, length, registers, run_length, unrolled
+from hatvee.sparse.native.sizes import Starts, begin, hold, length, registers, run_length, unrolled
 from hatvee.sparse.substitution import solve
 
 # The rounding error of a pivot grows with vᵀ diag(H) v. Forward substitution on random vectors of covariance
@@ -175,16 +175,18 @@ def _subtract(
 ) -> None:
     """The products of the source's pieces low:high. Piece a goes to the target's rows from block `heads[a]` on."""
     for a in range(low, high):
-        left, columns, B = t.where[heads[a]], length(levels, a), at(source, begin(levels, a))
+        left, columns, piece = t.where[heads[a]], length(levels, a), at(source, begin(levels, a))
         if left >= t.width:
             break
+        B = registers(columns, depth, piece)
+        down = hold(columns, depth, piece, stride, B)
         for b in range(a, high):
             short_loop()
             A, C = at(source, begin(levels, b)), at(t.values, t.where[heads[b]] + left * t.height)
-            add_product(length(levels, b), columns, depth, -1.0, A, stride, B, stride, 1, C, t.height)
+            add_product(length(levels, b), columns, depth, -1.0, A, stride, B, down, 1, C, t.height)
         if t.freeze:
             C = at(t.probes, PROBES * left)
-            add_product(PROBES, columns, depth, -1.0, probes, PROBES, B, stride, 1, C, PROBES)
+            add_product(PROBES, columns, depth, -1.0, probes, PROBES, B, down, 1, C, PROBES)
 
 
 @step

@@ -11,6 +11,7 @@ from llvmlite import ir
 
 from hatvee.sparse.native import Pointer, operation, step
 
+PADDING = 8  # doubles past the end of a matrix that whole vectors may read
 AHEAD = 512  # how many doubles before their use it pays to prefetch them
 
 INT, INT32, DOUBLE, VOID = ir.IntType(64), ir.IntType(32), ir.DoubleType(), ir.VoidType()

@@ -15,10 +15,9 @@ from llvmlite import ir
 
 from hatvee import machine
 from hatvee.sparse.native import Pointer, operation, sources, step
-from hatvee.sparse.native.basics import DOUBLE, INT, VOID, constant, counting, least
+from hatvee.sparse.native.basics import DOUBLE, INT, PADDING, VOID, constant, counting, least
 from hatvee.sparse.native.simd import COLUMNS, LANES, VECTORS, Vectors, keep_rolled
 
-PADDING = 8
 _WIDEST = 9  # a lower tile may be wider
 _SHAPES = VECTORS + 2, _WIDEST + 2  # the table goes by vectors and columns; the last of each is "more"
 
@@ -53,7 +52,7 @@ def add_product(
     rows, columns, args = constant(m), constant(n), [m, n, depth, alpha, A, lda, B, down, across, C, ldc]
     if rows and columns:
         simd = Vectors(builder, rows)
-        _tile(simd, [(first, count, count) for first, count in simd.cover(rows)], columns, constant(depth), args)
+        _tile(simd, [(first, simd.lanes, count) for first, count in simd.cover(rows)], columns, constant(depth), args)
     else:
         _jump(builder, args)
 

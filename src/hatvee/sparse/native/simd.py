@@ -90,6 +90,18 @@ def scaled_copy(builder: Any, count: Any, factor: Any, source: Any, target: Any)
 
 
 @operation
+def add_scaled_rows(builder: Any, m: Any, n: Any, x: Any, M: Any, ld: Any, S: Any) -> None:
+    """`S[i + j m] += x[i] M[i + j ld]`, for a constant shape (m, n). For any other it does nothing."""
+    v = Vectors(builder, constant(m) or LANES)
+    for first, count in v.cover(constant(m) or 0):
+        factors = v.load(builder.gep(x, [INT(first)]), count)
+        for j in range(constant(n) or 0):
+            column = builder.gep(M, [builder.add(INT(first), builder.mul(INT(j), ld))])
+            total = builder.gep(S, [INT(first + j * m.constant)])
+            v.store(v.multiply_add(factors, v.load(column, v.lanes), v.load(total, count)), total, count)
+
+
+@operation
 def spread_bytes(builder: Any, bits: Any, factor: Any, target: Any) -> None:
     """`target[:8] = factor * (b + ½)` for the eight signed bytes b of an integer."""
     eight = ir.VectorType(DOUBLE, 8)

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from hatvee.sparse.native import Constant, operation
-from hatvee.sparse.native.basics import DOUBLE, INT, constant, least
+from hatvee.sparse.native import Constant, Pointer, operation, step
+from hatvee.sparse.native.basics import DOUBLE, INT, PADDING, constant, least
 
 Starts = Any
 UNROLLED = 1, 2, 3, 6  # the sizes of block that get kernels of their own
@@ -71,4 +71,15 @@ def registers(builder: Any, rows: Any, columns: Any, otherwise: Any) -> Any:
     if not (count := (constant(rows) or 0) * (constant(columns) or 0)):
         return otherwise
     with builder.goto_entry_block():
-        return builder.alloca(DOUBLE, count)
+        return builder.alloca(DOUBLE, count + PADDING)
+
+
+@step
+def hold(rows: int, columns: int, M: Pointer, stride: int, room: Pointer) -> int:
+    """Bring a matrix to the `room` that `registers(rows, columns, M)` gave, and return its stride there."""
+    if not (unrolled(rows) and unrolled(columns)):
+        return stride
+    for j in range(columns):
+        for i in range(rows):
+            room[j * rows + i] = M[j * stride + i]
+    return rows
