@@ -39,7 +39,7 @@ def random_matrix(rng, edges, size):
 
 
 def stored(structure):
-    return structure.layout.panels.start[-1]
+    return structure.layout.factor_size
 
 
 @pytest.mark.parametrize("unit", [1e-6, 1, 1e6])

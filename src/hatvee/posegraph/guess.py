@@ -67,7 +67,7 @@ class _Guess:
         self.X = np.empty((network.size + 1, self.group.param_size))
         self.X[:n], self.X[n:] = state.poses.params, self.group._identity()
         self.X[n:-1, : state.points.shape[1]] = state.points
-        self.moving = np.flatnonzero(~network.held)
+        self.moving = network.moving
         self.cliques = np.column_stack([network.blocks[self.links.i], network.blocks[self.links.j]])
         self.H = Structure(np.full(len(self.moving), self.d), [self.cliques]).matrix()
         self.factor = self.H.cholesky()
@@ -133,7 +133,8 @@ class _Guess:
             stiffness = H.diagonal().reshape(-1, d).sum(axis=1).repeat(d)
             solved = self.factor.factorize(RELUCTANCE * stiffness, freeze=True)
         if solved:
-            self.X[self.moving, :d] -= self.factor.solve(H.gradient).reshape(-1, d)
+            steps = np.append(self.factor.solve(H.gradient), np.zeros(d)).reshape(-1, d)  # the last for what is held
+            self.X[:, :d] -= steps.take(self.network.blocks, axis=0)
 
 
 def _nearest_rotations(group: Any, stacked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

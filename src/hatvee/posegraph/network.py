@@ -94,7 +94,7 @@ class Network:
         pairs = [nodes for nodes in self.nodes if len(nodes) == 2] or [(np.empty(0, np.int64),) * 2]
         return lowest_in_part(self.size, *map(join, zip(*pairs, strict=True)))
 
-    @property
+    @lazy
     def parts(self) -> int:
         return int(np.count_nonzero(self.part == np.arange(self.size)))
 
@@ -107,9 +107,15 @@ class Network:
         return lowest | self.fixed
 
     @lazy
+    def moving(self) -> np.ndarray:
+        return (~self.held).nonzero()[0]
+
+    @lazy
     def blocks(self) -> np.ndarray:
         """Each node's number among those that move, or -1. One more -1 follows, for the world that priors refer to."""
-        return np.append(np.where(self.held, 0, np.cumsum(~self.held)), 0) - 1
+        blocks = np.full(self.size + 1, -1)
+        blocks[self.moving] = np.arange(len(self.moving))
+        return blocks
 
     def with_edges(self, mask: np.ndarray) -> Network:
         """The network with only these of its pose-pose edges."""

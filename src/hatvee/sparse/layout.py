@@ -75,7 +75,7 @@ class Layout:
         areas, updates = width * height, (a.update_start, a.update_source, a.update_row)
         self.panels = Flat(Panels(a.first, offset, running(areas), a.row_start, a.rows, level, *updates))
         self.factor_size = int(self.panels.values.start[-1])
-        self.operations = float(np.einsum("i,i", areas, height, dtype=float))  # about, in a factorisation
+        self.operations = int((areas * height).sum())  # about, in a factorisation
 
     def piece(self, count: int) -> Starts:
         """A count for a kernel, as the length of one piece. The usual ones are compiled in."""

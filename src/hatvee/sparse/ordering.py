@@ -31,11 +31,12 @@ def minimum_degree(start: np.ndarray, neighbors: np.ndarray) -> np.ndarray:
     satellite = indices(n)
     if _find_satellites(n, start, neighbors, satellite):
         start, neighbors = _without(satellite, start, neighbors)
-    lists = indices(3 * len(neighbors) + 2 * n)
+    lists = indices(3 * len(neighbors) + 2 * n + 1)
     lists[: len(neighbors)] = neighbors
     turn, marks = indices(n), np.empty((2, n), np.int64)
-    zeros, links = np.zeros((6, n), Index), np.full((6, n), -1, Index)
-    _eliminate(n, len(lists), satellite, start.copy(), lists, turn, *marks, *zeros, indices(GRADES * n + 1, -1), *links)
+    zeros, links = np.zeros((5, n), Index), np.full((4, n), -1, Index)
+    buckets = indices((1 + GRADES) * n + 2, n), indices(n + 1)
+    _eliminate(n, len(lists), satellite, start.copy(), lists, turn, *marks, *zeros, *buckets, *links)
     return group_by(turn, n + 2)[1]
 
 
@@ -87,6 +88,18 @@ def _score(degree: int, joined: int, weight: int) -> int:
     return int(GRADES * math.sqrt((degree * (degree - 1) - joined * (joined - 1)) / math.sqrt(weight)))
 
 
+@step
+def _link(i: int, head: int, after: Pointer, before: Pointer) -> None:
+    after[i], before[i] = after[head], head
+    before[after[head]] = i
+    after[head] = i
+
+
+@step
+def _unlink(i: int, after: Pointer, before: Pointer) -> None:
+    before[after[i]], after[before[i]] = before[i], after[i]
+
+
 @kernel
 def _eliminate(n: int, capacity: int, *arrays: Pointer) -> None:
     """Write each vertex's `turn`, from 1."""
@@ -101,10 +114,8 @@ def _eliminate(n: int, capacity: int, *arrays: Pointer) -> None:
         weight,  # of a variable: 0 once it is gone, negated while it belongs to the pivot
         elements,  # how many of a variable's list are elements
         degree,  # a bound on the weight of a variable's neighbours; the weight of an element's members
-        score,  # the bucket that a variable is in
         digest,  # a hash of its list
-        head,  # of each bucket, a doubly linked list
-        after,
+        after,  # links the variables of one score into a list, which begins at n + 1 + score and ends at n
         before,
         hash_head,  # of each chain of variables with one digest
         hash_next,
@@ -123,24 +134,18 @@ def _eliminate(n: int, capacity: int, *arrays: Pointer) -> None:
             for p in range(start[i], start[i] + length[i]):
                 short_loop()
                 degree[i] += weight[lists[p]]
-            score[i] = _score(degree[i], 0, 1)
-            after[i], head[score[i]] = head[score[i]], i
-            if after[i] >= 0:
-                before[after[i]] = i
-    count = lowest = mark = 0
-    clock = 2
+            _link(i, n + 1 + _score(degree[i], 0, 1), after, before)
+    count, mark, clock, lowest = 0, 0, 2, n + 1
     while left > 0:
-        while head[lowest] < 0:
+        while after[lowest] == n:
             lowest += 1
-        pivot = head[lowest]
-        head[lowest] = after[pivot]
-        if after[pivot] >= 0:
-            before[after[pivot]] = -1
+        pivot = after[lowest]
+        _unlink(pivot, after, before)
         left -= weight[pivot]
         weight[pivot] = 0
 
         # Make room by closing the gaps of absorbed elements. Those alive never outgrow the original graph.
-        if end + n > capacity:
+        if end + n >= capacity:
             end = base
             for k in range(count):
                 e = pivots[k]
@@ -159,21 +164,16 @@ def _eliminate(n: int, capacity: int, *arrays: Pointer) -> None:
             else:
                 low, high = start[pivot] + k, start[pivot] + length[pivot]
             for p in range(low, high):
+                short_loop()
                 i = lists[p]
-                if weight[i] > 0:
-                    size += weight[i]
-                    weight[i], lists[end] = -weight[i], i
-                    end += 1
-                    if after[i] >= 0:
-                        before[after[i]] = before[i]
-                    if before[i] >= 0:
-                        after[before[i]] = after[i]
-                    else:
-                        head[score[i]] = after[i]
+                new = weight[i] > 0  # used as a factor, since the processor could not predict a branch on it
+                size, weight[i] = size + new * weight[i], -abs(weight[i])
+                lists[end], end = i, end + new
 
         # How much of each nearby element lies outside the new one.
         for q in range(first, end):
             i = lists[q]
+            _unlink(i, after, before)
             for p in range(start[i], start[i] + elements[i]):
                 short_loop()
                 e = lists[p]
@@ -181,6 +181,7 @@ def _eliminate(n: int, capacity: int, *arrays: Pointer) -> None:
                 outside[e] = fresh + weight[i] if outside[e] else 0
 
         # Prune each member's list, and bound its degree outside the new element.
+        clashes = False
         for q in range(first, end):
             i = lists[q]
             low = keep = start[i]
@@ -188,22 +189,17 @@ def _eliminate(n: int, capacity: int, *arrays: Pointer) -> None:
             for p in range(low, low + elements[i]):
                 short_loop()
                 e = lists[p]
-                if outside[e] > clock:
-                    reach += outside[e] - clock
-                    total += e
-                    lists[keep] = e
-                    keep += 1
-                else:
-                    outside[e] = 0
+                alive = outside[e] > clock
+                reach, total = reach + alive * (outside[e] - clock), total + alive * e
+                outside[e] *= alive
+                lists[keep], keep = e, keep + alive
             middle = keep
             for p in range(low + elements[i], low + length[i]):
                 short_loop()
                 j = lists[p]
-                if weight[j] > 0:
-                    reach += weight[j]
-                    total += j
-                    lists[keep] = j
-                    keep += 1
+                alive = weight[j] > 0
+                reach, total = reach + alive * weight[j], total + alive * j
+                lists[keep], keep = j, keep + alive
             if reach == 0:  # nothing outside: it goes with the pivot
                 size += weight[i]
                 left += weight[i]
@@ -213,13 +209,14 @@ def _eliminate(n: int, capacity: int, *arrays: Pointer) -> None:
                 lists[middle] = pivot
                 elements[i], length[i] = middle - low + 1, keep - low + 1
                 degree[i] = reach if reach < degree[i] else degree[i]
-                digest[i] = (total * 2654435761 & 0xFFFFFFFF) * (end - first) >> 32
+                digest[i] = (total * 2654435761 & 0xFFFFFFFF) * n >> 32
                 hash_next[i], hash_head[digest[i]] = hash_head[digest[i]], i
+                clashes |= hash_next[i] >= 0
         clock += n + 1
 
         # Merge members whose lists are equal.
-        for q in range(end - first):
-            i, hash_head[q] = hash_head[q], -1
+        for q in range(first, end if clashes else first):
+            i, hash_head[digest[lists[q]]] = hash_head[digest[lists[q]]], -1
             while i >= 0:
                 j, marked = hash_next[i], False
                 while j >= 0 and weight[i]:
@@ -242,16 +239,15 @@ def _eliminate(n: int, capacity: int, *arrays: Pointer) -> None:
         keep = first
         for q in range(first, end):
             i = lists[q]
+            hash_head[digest[i]] = -1
             if weight[i]:
                 weight[i], lists[keep] = -weight[i], i
                 keep += 1
                 bound = degree[i] + size if degree[i] + size < left else left
                 degree[i] = bound - weight[i]
-                score[i] = _score(degree[i], size - weight[i], weight[i])
-                before[i], after[i], head[score[i]] = -1, head[score[i]], i
-                if after[i] >= 0:
-                    before[after[i]] = i
-                lowest = score[i] if score[i] < lowest else lowest
+                bucket = n + 1 + _score(degree[i], size - weight[i], weight[i])
+                _link(i, bucket, after, before)
+                lowest = bucket if bucket < lowest else lowest
         start[pivot], length[pivot], degree[pivot], end = first, keep - first, size, keep
         turn[pivot], pivots[count] = count + 1, pivot
         count += 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -37,7 +38,7 @@ class Structure:
                     raise InputError(f"group {g} names block {block}; there are {len(self.sizes)} blocks")
         # Private copies, since native code trusts what was checked here.
         self.groups = [np.array(cliques, np.int32, order="C") for cliques in given]
-        self.offsets = np.concatenate([[0], np.cumsum(self.sizes)])
+        self.offsets = np.append(0, self.sizes).cumsum()
         self.size = int(self.offsets[-1])
         self._common = smallest if self.size == smallest * len(self.sizes) else 0  # the size of all blocks, if any
         self._slots: dict[tuple[int, ...], np.ndarray] = {}
@@ -85,7 +86,7 @@ class Structure:
                 raise InputError(f"widths is {widths}; group {group} has {cliques.shape[1]} slots")
             if not self._common or (wide != self._common).any():
                 self._check_widths(group, wide)
-            self._slots[key] = np.concatenate([[0], np.cumsum(wide)])
+            self._slots[key] = np.array([0, *accumulate(wide.tolist())])
         return self._slots[key]
 
     def _check_widths(self, group: int, wide: np.ndarray) -> None:
@@ -103,4 +104,4 @@ def _integers(values: ArrayLike, name: str, ndim: int) -> np.ndarray:
     array = np.asarray(values)
     if array.ndim != ndim or (array.size and array.dtype.kind not in "iu"):
         raise InputError(f"{name} is {array.dtype} of shape {array.shape}; it must be {ndim}-D integers")
-    return array.astype(np.int64, copy=False)
+    return array if array.dtype.kind == "i" else array.astype(np.int64)

@@ -28,7 +28,7 @@ from hatvee.sparse.substitution import solve
 # diag(H) gives numbers with just that variance, so freezing carries some such probes along.
 PROBES = 8
 SMALL = 200  # numbers; an update from so few goes block by block
-OPERATIONS_PER_THREAD = 1e7  # t threads are worth waking for t² times this much work
+OPERATIONS_PER_THREAD = 7e6  # t threads are worth waking for t² times this much work
 OPERATIONS_PER_UPDATE = 2e3  # what could be done in the time that it takes to set one up
 
 
@@ -64,7 +64,7 @@ class SupernodalCholesky(Cholesky):
         run = partial(_factorize, len(tasks), len(analysis.rank), freeze, layout.entries, layout.panels, *shared)
         scratch = np.empty((workers, 3, len(analysis.rank) + 1), np.int64)
         threads.run([partial(run, *own, np.empty(COLUMNS**2)) for own in scratch])
-        return None if failed[0] else np.flatnonzero(diagonal == 0)
+        return None if failed[0] else (diagonal == 0).nonzero()[0]
 
     def _solve(self, b: np.ndarray) -> np.ndarray:
         return solve(self._layout, self._values, b)

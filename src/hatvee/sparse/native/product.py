@@ -18,6 +18,7 @@ from hatvee.sparse.native import Pointer, operation, sources, step
 from hatvee.sparse.native.basics import DOUBLE, INT, PADDING, VOID, constant, counting, least
 from hatvee.sparse.native.simd import COLUMNS, LANES, VECTORS, Vectors, keep_rolled
 
+_ZEROS = np.zeros(PADDING)
 _WIDEST = 9  # a lower tile may be wider
 _SHAPES = VECTORS + 2, _WIDEST + 2  # the table goes by vectors and columns; the last of each is "more"
 
@@ -27,7 +28,7 @@ _FUNCTION = ir.FunctionType(VOID, [INT, INT, INT, DOUBLE, _ARRAY, INT, _ARRAY, I
 
 def padded(array: np.ndarray) -> np.ndarray:
     """A flat copy that can be the A of a product."""
-    return np.concatenate([array.ravel(), np.zeros(PADDING)])
+    return np.concatenate([array.ravel(), _ZEROS])
 
 
 @operation
