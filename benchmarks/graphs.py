@@ -5,7 +5,9 @@ import csv
 from benchmarks.timing import data
 from hatvee.formats import read_graph
 
-DIMENSION = {"intel": 2, "M3500": 2, "city10000": 2, "parking-garage": 3, "sphere2500": 3, "torus3D": 3}
+USUAL = {"intel": 2, "M3500": 2, "city10000": 2, "parking-garage": 3, "sphere2500": 3, "torus3D": 3}
+SMALL = {"tinyGrid3D": 3, "smallGrid3D": 3, "ring": 2, "FR079": 2}
+DIMENSION = USUAL | SMALL
 SAME_COST = 1e-4
 
 

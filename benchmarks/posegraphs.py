@@ -10,7 +10,7 @@ import numpy as np
 
 import hatvee as hv
 from benchmarks import gtsam_graphs
-from benchmarks.graphs import DIMENSION, SAME_COST, goal, optimum, path, records
+from benchmarks.graphs import DIMENSION, SAME_COST, SMALL, USUAL, goal, optimum, path, records
 from benchmarks.gtsam_graphs import ORDERINGS, ROTATION_FIRST, SOLVERS
 from benchmarks.timing import Call, Disagreement, Row, Table, agree, best, compare
 
@@ -124,25 +124,29 @@ def race(name, call, settings):
     return row
 
 
-def fastest_solver():
-    for name in DIMENSION:
+def fastest_solver(names=USUAL):
+    for name in names:
         rows = [race(name, ours(name, "log"), gtsam_settings(gtsam_trials(name)))]
         if settings := g2o_settings(name):
             rows.append(race(name, ours(name, "g2o"), settings))
         row, *other = sorted(rows, key=attrgetter("theirs"))
         row.note += (
-            f"; ratio {other[0].ratio:.1f} against {other[0].peer}" if other else "; g2o stops above the optimum"
+            f"; ratio {other[0].ratio:.2g} against {other[0].peer}" if other else "; g2o stops above the optimum"
         )
         yield row
 
 
+def small_graphs():
+    return fastest_solver(SMALL)
+
+
 def gauss_newton():
-    for name in DIMENSION:
+    for name in USUAL:
         yield race(name, ours(name, "log"), gtsam_plain(name))
 
 
 def certificate(objective):
-    for name in list(DIMENSION)[1:]:
+    for name in list(USUAL)[1:]:
         call = ours(name, objective, certify=True)
         call.answer(call.once()[1])  # the two sides may minimise different costs, so each is held to its own optimum
         seconds, *theirs = best(call, *gtsam_plain(name).values())
@@ -192,6 +196,7 @@ def marginals():
 
 TABLES = [
     Table(fastest_solver, least=1.5, mean=5),
+    Table(small_graphs),
     Table(gauss_newton, least=3),
     Table(certificate_chordal, mean=2),
     Table(certificate_log, mean=2),

@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -198,3 +199,39 @@ def test_an_earlier_result_yields_to_a_pose_that_is_fixed_at_a_value_given_since
     for _ in range(2):
         result = graph.solve(initial=result)
         np.testing.assert_allclose(result.poses.translation[:, 0], [0, 1, 3, 5], atol=1e-6)
+
+
+def test_later_changes_to_the_callers_arrays_do_not_reach_the_graph():
+    i, j, trusted = np.array([0, 1, 0]), np.array([1, 2, 2]), np.array([True, True, False])
+    steps, W, point = np.array([[1.0, 0, 0], [1, 0, 0], [9, 0, 0]]), np.eye(3) * 1e4, np.array([[1.0, 1.0]])
+    start, graph = np.array([[0.0, 0, 1, 0], [1, 0, 1, 0], [2, 0, 1, 0]]), hv.PoseGraph(SE2)
+    graph.add_poses([0, 1, 2], SE2.from_params(start))
+    graph.add_landmarks([7], point)
+    graph.add_edges(i, j, SE2.from_xyangle(steps), information=np.broadcast_to(W, (3, 3, 3)), trusted=trusted)
+    graph.add_sightings([1], [7], point, information=W[:2, :2])
+    before = graph.solve(robust=True)
+    for array in i, j, steps, W, point, start:
+        array += 1
+    trusted[:] = True
+    before.landmarks[:] = before.initial_landmarks[:] = 0
+    after = graph.solve(robust=True)
+    assert after.outliers.tolist() == [2] and after.initial_cost == before.initial_cost
+    assert np.array_equal(after.poses.params, before.poses.params) and np.allclose(after[7], [2, 1])
+
+
+@pytest.mark.parametrize("middle", [1.0, 4.0])
+def test_each_edge_has_its_own_noise_though_the_first_and_last_agree(middle):
+    graph = hv.PoseGraph(SE2)
+    W = np.array([1.0, middle, 1.0])[:, None, None] * np.eye(3)
+    graph.add_edges(0, [1, 1, 1], SE2.from_xyangle([[0, 0, 0], [1, 0, 0], [0, 0, 0]]), information=W)
+    assert graph.solve()[1].translation[0] == pytest.approx(middle / (2 + middle))
+
+
+def test_one_noise_for_all_edges_is_stored_once():
+    n, graph = 50_000, hv.PoseGraph(SE3)
+    Z = SE3.identity().broadcast_to(n)
+    tracemalloc.start()
+    graph.add_edges(np.arange(n), np.arange(1, n + 1), Z, sigma=0.1)
+    kept = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert kept < 0.5 * n * 36 * 8

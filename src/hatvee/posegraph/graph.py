@@ -132,7 +132,7 @@ class PoseGraph(Generic[G]):
         if initial is not None and not (isinstance(initial, PoseGraphResult) and type(initial.poses) is self.group):
             raise InputError(f"initial is {initial!r:.80}; it must be the result of a graph on {self.group}")
         network = self._network()
-        state, known = self._state(network, initial)
+        state, known = self._state(initial)
         notes = self._file.notes.sentences() if self._file else []
         if missing := network.size - np.count_nonzero(known):
             notes.append(
@@ -149,13 +149,13 @@ class PoseGraph(Generic[G]):
         network, X = self._network(), self._elements("poses", poses)
         if X.shape != network.ids.shape:
             raise InputError(f"poses has batch shape {X.shape}; the graph has {counted(len(network.ids), 'pose')}")
-        start = filled(network, *self._state(network, None))
+        start = filled(network, *self._state())
         return check(network, start._replace(poses=X), start)
 
     def write(self, path: FilePath) -> None:
         """Write the graph as it stands, unsolved, as a g2o file. Missing starting values are filled in."""
         network = self._network()
-        start = filled(network, *self._state(network, None))
+        start = filled(network, *self._state())
         self._source().write(path, network, start, np.empty(0, np.int64))
 
     def __repr__(self) -> str:
@@ -172,19 +172,19 @@ class PoseGraph(Generic[G]):
         fixed = among(np.append(ids, point_ids), self._fixed)
         return Network(self.group, self.objective, ids, point_ids, fixed, joined(self._read + self._added))
 
-    def _state(self, network: Network, initial: PoseGraphResult | None) -> tuple[State, np.ndarray]:
+    def _state(self, initial: PoseGraphResult | None = None) -> tuple[State, np.ndarray]:
         """The values that were given, and a mask of the nodes that have one."""
-        n, known = len(network.ids), np.zeros(network.size, bool)
+        poses, known_poses = self._gathered("pose", self.group._identity(), initial)
+        points, known_points = self._gathered("landmark", np.zeros(translation_size(self.group)), initial)
+        return State(self.group._of(poses), points), np.concatenate([known_poses, known_points])
 
-        def given(role: str, default: np.ndarray, flags: np.ndarray) -> np.ndarray:
-            batches = self._values[role] + ([self._earlier(role, initial)] if initial else [])
-            changes = [(places(ids, self._ids[role]), values) for ids, values in batches]
-            for index, _ in changes:
-                flags[index] = True
-            return overwritten(np.broadcast_to(default, (len(flags), len(default))), changes)
-
-        poses = given("pose", self.group._identity(), known[:n])
-        return State(self.group._of(poses), given("landmark", np.zeros(translation_size(self.group)), known[n:])), known
+    def _gathered(self, role: str, default: np.ndarray, initial: PoseGraphResult | None) -> tuple[Any, np.ndarray]:
+        batches = self._values[role] + ([self._earlier(role, initial)] if initial else [])
+        changes = [(places(ids, self._ids[role]), values) for ids, values in batches]
+        known = np.zeros(len(self._ids[role]), bool)
+        for index, _ in changes:
+            known[index] = True
+        return overwritten(np.broadcast_to(default, (len(known), len(default))), changes), known
 
     def _earlier(self, role: str, result: PoseGraphResult) -> tuple[np.ndarray, np.ndarray]:
         """The ids and values that an earlier result hands on: not those that are fixed at a value given since."""

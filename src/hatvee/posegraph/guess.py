@@ -61,13 +61,12 @@ class _Guess:
 
     def __init__(self, network: Network, state: State):
         self.group: Any = network.group
-        self.network, self.links = network, _links(network)
+        self.network, self.links, self.moving = network, _links(network), network.moving
         self.rotations, self.t = rotations_of(self.group), translation_size(self.group)
         self.d, n = self.rotations.point_size, len(network.ids)
         self.X = np.empty((network.size + 1, self.group.param_size))
         self.X[:n], self.X[n:] = state.poses.params, self.group._identity()
         self.X[n:-1, : state.points.shape[1]] = state.points
-        self.moving = network.moving
         self.cliques = np.column_stack([network.blocks[self.links.i], network.blocks[self.links.j]])
         self.H = Structure(np.full(len(self.moving), self.d), [self.cliques]).matrix()
         self.factor = self.H.cholesky()
