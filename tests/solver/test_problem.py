@@ -1,5 +1,7 @@
 """Variables, terms and noise, against linear algebra and SciPy."""
 
+import gc
+import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +10,7 @@ from scipy.optimize import least_squares
 
 import hatvee as hv
 from hatvee import SE2, SE3, SO3, machine
+from hatvee.solver.terms import KEPT
 
 
 def between(a, b, z):
@@ -147,6 +150,28 @@ def test_a_jit_residual_is_checked_for_each_shape_and_sees_new_data():
         np.testing.assert_allclose(solve(np.zeros((4, 2)), np.full((4, 2), value)), np.full((4, 2), value))
         with pytest.raises(hv.InputError, match="do not broadcast"):
             solve(np.zeros((5, 2)), np.full((4, 2), value))
+
+
+def test_a_jit_residual_is_recorded_once_for_a_name_and_not_kept_for_every_name():
+    error = hv.jit(difference)
+
+    def recording(name, rows=1):
+        problem = hv.Problem()
+        term = problem.add(error, problem.variable(np.zeros((rows, 1, 7))), np.ones(7), name=name)
+        return problem._terms[term].residual
+
+    assert recording("first") is recording("first", rows=5)
+    first = weakref.ref(recording("first"))
+    for k in range(KEPT):
+        recording(f"frame {k}")
+    gc.collect()
+    assert first() is None
+
+
+def test_a_residual_that_captures_a_tensor_is_refused_by_name():
+    target, problem = pytest.importorskip("torch").ones(2), hv.Problem()
+    with pytest.raises(hv.TraceError, match="pull captures a tensor"):
+        problem.add(lambda x: x - target, problem.variable(np.zeros(2)), name="pull")
 
 
 def test_float32_is_solved_in_float64(rng):

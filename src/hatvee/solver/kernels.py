@@ -31,7 +31,9 @@ class Recording:
         compiled = Compiled(function)
         compiled.__name__ = name
         plan = compiled.record(layouts, [Leaf(ARRAY, (), np.shape(array)) for array in arrays])
-        self.formula, (self.captured,), (kind, shape) = plan
+        self.formula, (self.captured, *others), (kind, shape) = plan
+        if others:
+            raise TraceError(f"{name} captures a tensor or a traced value; pass it as an argument, or as a NumPy array")
         if kind is not ARRAY:
             advice = "join its parts with np.concatenate" if issubclass(kind, tuple) else "take its .log()"
             raise TraceError(f"{name} returned {kind.__name__}; it must return numbers, so {advice}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any, TypeVar
@@ -23,6 +23,8 @@ from hatvee.tracing import Shape, as_array
 # An unannotated vector that is as long as the residual may be meant as one number for each row. It is doubtful
 LONG = 256  # if it is longer than this,
 LONG_UNDER_LOSS = 4  # or than this and the variables, where a loss would weigh all of it as a single row
+
+KEPT = 64  # the latest forms of terms on `jit` functions, which are not recorded again
 
 T = TypeVar("T")
 
@@ -71,6 +73,15 @@ class _Slot:
     number: int
 
 
+def _kept_for_jit(make: Callable[..., T]) -> Callable[..., T]:
+    """Keep what is made of a `jit` function, as that keeps its trace. A plain one may change between its terms."""
+    kept = lru_cache(maxsize=KEPT)(make)
+    return lambda function, *args: (kept if isinstance(function, Compiled) else make)(function, *args)
+
+
+_parameters = _kept_for_jit(parameters)
+
+
 def bind(name: str, function: Callable[..., Any], args: Sequence[Any], loss: Any, **noise: Any) -> Bound:
     """Split the arguments into variables and data, copy the data, and record the function."""
     variables: list[Variable] = []
@@ -78,13 +89,12 @@ def bind(name: str, function: Callable[..., Any], args: Sequence[Any], loss: Any
     layouts = [flatten(_set_aside(arg, variables), arrays) for arg in args]
     if not variables:
         raise InputError(f"the term {name!r} has no variable; pass one that `Problem.variable` returned")
-    declared = _once(function, len(args), lambda: parameters(function, len(args)))
+    declared = _parameters(function, len(args))
     for arg, parameter in zip(args, declared, strict=True):
         _check_annotation(arg, parameter)
     unknowns = tuple([(variable.unknowns.kind, variable.shape) for variable in variables])
-    examine = _examined if isinstance(function, Compiled) else _examine
-    residual, found, batch = examine(
-        function, name, tuple(declared), tuple(layouts), unknowns, common_shape(variables), robust=loss is not None
+    residual, found, batch = _examine(
+        function, name, tuple(declared), tuple(layouts), unknowns, common_shape(variables), loss is not None
     )
 
     m = math.prod(residual.shape)
@@ -98,6 +108,7 @@ def bind(name: str, function: Callable[..., Any], args: Sequence[Any], loss: Any
     return Bound(Term(name, batch, residual.shape), residual, variables, data, recorded_loss, bounds)
 
 
+@_kept_for_jit
 def _examine(
     function: Callable[..., Any],
     name: str,
@@ -115,8 +126,7 @@ def _examine(
             "an argument that is a matrix needs its parameter annotated hv.Matrix"
         )
     kinds, shapes = tuple(kind for kind, _ in unknowns), tuple(leaf.shape for leaf in found)
-    form = name, kinds, skeleton((tuple, layouts)), shapes
-    residual = _once(function, form, lambda: _record(function, *form))
+    residual = _record(function, name, kinds, skeleton((tuple, layouts)), shapes)
     if not math.prod(residual.shape):
         raise InputError(f"{name} returned shape {residual.shape}; a residual cannot be empty")
     variables = [Leaf(kind.manifold, shape, (kind.manifold.param_size,)) for kind, shape in unknowns]
@@ -124,18 +134,7 @@ def _examine(
     return residual, found, batch
 
 
-_examined = lru_cache(maxsize=64)(_examine)  # for a `jit` function; a plain one may have changed since its last term
-
-
-def _once(function: Callable[..., Any], key: Hashable, make: Callable[[], T]) -> T:
-    """A `jit` function keeps its trace, and so also what is made of it here."""
-    if not isinstance(function, Compiled):
-        return make()
-    if key not in function.plans:
-        function.plans[key] = make()
-    return function.plans[key]
-
-
+@_kept_for_jit
 def _record(
     function: Callable[..., Any], name: str, kinds: tuple[Kind, ...], layout: Layout, shapes: tuple[Shape, ...]
 ) -> Recording:
