@@ -87,3 +87,37 @@ from hatvee.sparse.native import simd
 assert simd.LANES == 4 and "numba" in sys.modules
 """
     run(code, HATVEE_CACHE=os.devnull)
+
+
+def test_a_switched_off_numba_is_named():
+    with pytest.raises(AssertionError, match="InputError: NUMBA_DISABLE_JIT is set"):
+        run("solve(100)", HATVEE_CACHE=os.devnull, NUMBA_DISABLE_JIT="1")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it calls mprotect")
+def test_no_kernel_reads_past_a_buffer():
+    """Each array is moved to end at a page that cannot be read, so one byte too many kills the process."""
+    code = """
+import ctypes, mmap
+from hatvee.sparse import native
+
+ROOM, load = 1 << 22, native.kernel._load
+rooms = [np.frombuffer(mmap.mmap(-1, ROOM + mmap.PAGESIZE), np.uint8) for _ in range(40)]
+for room in rooms:
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(room.ctypes.data + ROOM), mmap.PAGESIZE, 0) == 0
+
+def guarded(kernel, kinds):
+    def call(result, error, arrays):
+        pairs = [(a, np.ndarray(a.shape, a.dtype, rooms[k], ROOM - a.nbytes)) for k, a in enumerate(arrays)]
+        for array, moved in pairs:
+            moved[...] = array
+        load(kernel, kinds)(result, error, tuple(moved for _, moved in pairs))
+        for array, moved in [(array, moved) for array, moved in pairs if array.tobytes() != moved.tobytes()]:
+            array[...] = moved
+    return call
+
+native.kernel._load = guarded
+for n in range(44, 60):
+    solve(n, 3), solve(n, 7)
+"""
+    run(code, HATVEE_THREADS="1")

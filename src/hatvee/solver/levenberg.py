@@ -77,7 +77,7 @@ class LevenbergMarquardt:
 
     def _linearize(self, point: Point) -> bool:
         self.system.linearize(point, self._equations.H)
-        return self._equations.take_in()
+        return self._equations.refresh()
 
     def _compute_step(self) -> Step | None:
         step = self._equations.reuse(self._small()) if self._settled and not self.damping else None

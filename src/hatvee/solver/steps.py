@@ -39,7 +39,7 @@ class NormalEquations:
         self._singular = True  # until a factorisation shows otherwise
 
     @np.errstate(all="ignore")
-    def take_in(self) -> bool:
+    def refresh(self) -> bool:
         """Call this once H has been filled anew. It says whether H and g are finite."""
         self.diagonal = self.H.diagonal()
         return math.isfinite(self.diagonal.sum() + self.H.gradient.sum())
@@ -107,9 +107,7 @@ class NormalEquations:
         if not len(frozen := self._factor.frozen):
             return None
         diagonal, g = self.diagonal, self.H.gradient
-        motion = np.zeros_like(g)
-        motion[frozen] = (g - self.H @ self._factor.solve(g))[frozen] / diagonal[frozen]
-        direction = self._follow(motion)
+        direction = self._factor.follow((g - self.H @ self._factor.solve(g))[frozen] / diagonal[frozen])
         stiffest = NEGLIGIBLE * dot(diagonal, direction**2)  # or it would not have been frozen
         length = -dot(g, direction) / stiffest if stiffest else 0.0
         return Step(length * direction, length**2 * stiffest, length**2 * stiffest, fresh=True)
@@ -133,14 +131,9 @@ class NormalEquations:
             amounts = np.linalg.lstsq(np.einsum("ik,jk", basis, basis), np.einsum("ik,k", basis, delta))[0]
             return np.einsum("i,ik", amounts, basis)
         springs = SPRING * np.maximum.reduceat(self.diagonal, structure.offsets[:-1]).repeat(structure.sizes)
-        sprung, motion = self.H.cholesky(), np.zeros_like(delta)
-        if sprung.factorize(springs, held):
-            motion[factor.frozen] = sprung.solve(springs * delta)[factor.frozen]
-        return self._follow(motion)
-
-    def _follow(self, motion: np.ndarray) -> np.ndarray:
-        """Move the frozen coordinates as given, and the others so that it costs nothing."""
-        return motion - self._factor.solve(self.H @ motion)
+        if not (sprung := self.H.cholesky()).factorize(springs, held):
+            return np.zeros_like(delta)
+        return factor.follow(sprung.solve(springs * delta)[factor.frozen])
 
 
 def dot(a: np.ndarray, b: np.ndarray) -> float:

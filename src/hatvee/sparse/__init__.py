@@ -29,7 +29,7 @@ True
 | `H.zero()`, `H.diagonal()`, `H @ x` | `x` is (size,) or (size, k) |
 | `factor.factorize(shift=0, fixed=None, freeze=False)` | factors H + diag(shift); False if not definite |
 | `factor.solve(b)` | `b` is (size,) or (size, k); the factor stays valid while H is refilled |
-| `factor.frozen`, `.null_space()`, `.free_blocks()` | the free directions that `freeze=True` found |
+| `factor.frozen`, `.null_space()`, `.follow(x)`, `.free_blocks()` | the free directions that `freeze=True` found |
 | `factor.inverse_blocks(blocks=None)` | diagonal blocks of the inverse |
 | `structure.resized(sizes)` | the same graph with other block sizes |
 

@@ -164,22 +164,22 @@ class Cholesky(ABC):
         """A basis of the free directions, (size, len(frozen)). H must not have changed since `factorize`."""
         count = len(self.frozen)
         memory.require(40 * count * self.matrix.structure.size, f"a basis of {count:,} free directions")
-        return self._follow(np.eye(count))
+        return self.follow(np.eye(count))
 
     def free_blocks(self) -> np.ndarray:
         """The blocks that some free direction moves, in two solves however many directions there are."""
         structure, rng = self.matrix.structure, np.random.default_rng(0)
         scale = np.sqrt(np.abs(self.matrix.diagonal()))[:, None]  # makes coordinates of any unit comparable
         scale[scale == 0] = 1
-        motion = scale * self._follow(rng.uniform(1, 2, (len(self.frozen), 4)) / scale[self.frozen])
+        motion = scale * self.follow(rng.uniform(1, 2, (len(self.frozen), 4)) / scale[self.frozen])
         # A soft part of the graph magnifies rounding errors into motion, so see how far they alone move it.
         noise = scale * self.solve(ROUNDING * scale * motion * rng.normal(size=motion.shape))
         moved = np.abs(motion).max(axis=1) > 1e-8 + 10 * np.abs(noise).max(axis=1)
         return np.unique(np.repeat(np.arange(len(structure.sizes)), structure.sizes)[moved])
 
-    def _follow(self, motion: np.ndarray) -> np.ndarray:
-        """Move the frozen coordinates as given, and the others so that it costs nothing."""
-        x = np.zeros((self.matrix.structure.size, motion.shape[1]))
+    def follow(self, motion: np.ndarray) -> np.ndarray:
+        """The free direction that moves the `frozen` coordinates by `motion`, or one for each of its columns."""
+        x = np.zeros((self.matrix.structure.size, *motion.shape[1:]))
         x[self.frozen] = motion
         return x - self.solve(self.matrix @ x)
 

@@ -14,6 +14,7 @@ from numba import types
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, typeof_impl
 
+from hatvee.errors import InputError
 from hatvee.sparse.native import operation, step
 from hatvee.sparse.native.basics import INT
 
@@ -25,6 +26,8 @@ _ITEMS, _DATA = tuple.__basicsize__, object.__basicsize__
 
 def translate(function: Callable[..., Any], kinds: tuple[Any, ...], imports: dict[str, int]) -> str:
     """A module whose `entry` calls the function with the arguments that a Python tuple of arrays stands for."""
+    if numba.config.DISABLE_JIT:
+        raise InputError("NUMBA_DISABLE_JIT is set; it must be unset for the run that compiles the sparse solver")
     for name, address in imports.items():
         binding.add_symbol(name, address)
     body, unpack = step(function), _unpacker(_type(kinds))
