@@ -178,6 +178,8 @@ def test_interpolate_is_traceable_and_checks_its_input(rng):
     assert_allclose(hv.jacobian(hv.interpolate, wrt=2)(X, Y, 0.3), Y - X, atol=1e-13)
     with pytest.raises(hv.InputError, match="SE3 and SO3"):
         hv.interpolate(X, Y.rotation, 0.5)
+    with pytest.raises(hv.InputError, match="it needs elements"):
+        hv.interpolate(SE3, SE3, 0.5)
     with pytest.raises(hv.InputError, match="finite"):
         hv.interpolate(X, Y, np.nan)
 

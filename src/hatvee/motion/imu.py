@@ -70,13 +70,14 @@ class Preintegrated(NamedTuple):
         array([[ 0.,  0., -5.]])
         """
         delta, dt, _, taken, bias_jacobian = self
-        dt = float(dt) if type(dt) is np.float64 else dt  # these are the forms that native code takes at once
+        # A kernel takes arrays and Python floats at once, and other forms only after some microseconds.
+        dt = float(dt) if type(dt) is np.float64 else dt
         gravity = gravity if type(gravity) is np.ndarray else as_array(gravity, "predict")
-        bias = taken if bias is None else bias if type(bias) is np.ndarray else _vectors(bias)
+        bias = taken if bias is None else _vectors(bias)
         if type(X) is not SE23:
             _check_prediction(X, gravity, bias)
         try:
-            return X._of(_predict.call(delta._data, dt, taken, bias_jacobian, X._data, gravity, bias))
+            return _predict.make(delta._data, dt, taken, bias_jacobian, X._data, gravity, bias)
         except InputError:
             _check_prediction(X, gravity, bias)
             raise
@@ -168,6 +169,8 @@ def preintegrate(
 
 def _vectors(bias: Any) -> Array:
     """A bias may be in Rn(6). A Product is refused, since nothing says which of its parts is the gyroscope's."""
+    if type(bias) is np.ndarray:
+        return bias
     if isinstance(bias, Manifold) and not isinstance(bias, Translation):
         raise InputError(f"the bias is in {type(bias)}; it must be 6 numbers, the gyroscope's first, or in hv.Rn(6)")
     return bias.params if isinstance(bias, Translation) else as_array(bias, "bias")

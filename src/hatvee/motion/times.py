@@ -104,7 +104,7 @@ def lookup(rows: Callable[[np.ndarray], np.ndarray], size: int) -> Formula:
 
 def _all(holds: np.ndarray) -> bool:
     """On a short array this takes a third of the time of `all`."""
-    return b"\0" not in holds.tobytes()
+    return np.count_nonzero(holds) == holds.size
 
 
 def _first(array: np.ndarray, chosen: np.ndarray) -> str:
