@@ -11,14 +11,14 @@ A reader returns finite numbers or raises: `InputError` with the file, the line 
 for an overlong line. A writer goes through `atomic_write`, with digits that read back as the same numbers.
 """
 
-from .atomic import atomic_write
-from .bal import BalFile, read_bal, write_bal
-from .graph import KINDS, GraphFile, Kept, Kind, Notes, Records
-from .graph_reader import read_graph
-from .graph_writer import write_graph
-from .information import clean_information, to_g2o_units
-from .text import FilePath, inert, refusal
-from .trajectory import ImuFile, TrajectoryFile, read_imu, read_trajectory, write_imu, write_trajectory
+from hatvee.formats.atomic import atomic_write
+from hatvee.formats.bal import BalFile, read_bal, write_bal
+from hatvee.formats.graph import KINDS, GraphFile, Kept, Kind, Notes, Records
+from hatvee.formats.graph_reader import read_graph
+from hatvee.formats.graph_writer import write_graph
+from hatvee.formats.information import clean_information, to_g2o_units
+from hatvee.formats.text import FilePath, inert, refusal
+from hatvee.formats.trajectory import ImuFile, TrajectoryFile, read_imu, read_trajectory, write_imu, write_trajectory
 
 __all__ = [
     "KINDS",

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
-from .text import FilePath, refusal
+from hatvee.formats.text import FilePath, refusal
 
 
 @contextmanager

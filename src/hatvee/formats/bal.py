@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..errors import InputError, first_index
-from .atomic import write_text
-from .text import FilePath, checked_floats, checked_ids, format_rows, read_lines, refusal
+from hatvee.errors import InputError, first_index
+from hatvee.formats.atomic import write_text
+from hatvee.formats.text import FilePath, read_lines, refusal
+from hatvee.formats.writing import checked_floats, checked_ids, format_rows
 
 HEADER = "a BAL file starts with its numbers of cameras, points and observations"
 OBSERVATION = "an observation is a camera, a point, x and y, and the first line gives their number"

@@ -21,10 +21,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hatvee.errors import InputError
+from hatvee.formats.text import counted, inert
+from hatvee.formats.writing import checked_floats, checked_ids
 from hatvee.lazy import lazy
-
-from ..errors import InputError
-from .text import checked_floats, checked_ids, counted, inert
 
 
 class Kind(NamedTuple):

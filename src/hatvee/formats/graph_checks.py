@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from .graph import OFFSET_TAG, GraphFile, Records, among
-from .text import FilePath, refusal
+from hatvee.formats.graph import OFFSET_TAG, GraphFile, Records, among
+from hatvee.formats.text import FilePath, refusal
 
 
 def check_dimension(path: FilePath, records: Iterable[Records]) -> None:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import InputError
-from .graph import ATTACHED_TAGS, KINDS, OFFSET_TAG, GraphFile, Kept, Kind, Notes, Records, distinct
-from .graph_checks import check_dimension, check_ids, once_each
-from .information import (
+from hatvee.errors import InputError
+from hatvee.formats.graph import ATTACHED_TAGS, KINDS, OFFSET_TAG, GraphFile, Kept, Kind, Notes, Records, distinct
+from hatvee.formats.graph_checks import check_dimension, check_ids, once_each
+from hatvee.formats.information import (
     NEGLIGIBLE,
     clean_information,
     diagonal_blocks,
@@ -21,7 +21,8 @@ from .information import (
     to_g2o_units,
     to_upper,
 )
-from .text import FilePath, Lines, counted, format_rows, inert, is_number, read_lines, refusal
+from hatvee.formats.text import FilePath, Lines, counted, inert, is_number, read_lines, refusal
+from hatvee.formats.writing import format_rows
 
 FROM_TORO_ORDER = [0, 1, 4, 2, 5, 3]  # xx xy yy θθ xθ yθ to xx xy xθ yy yθ θθ
 

@@ -5,11 +5,12 @@ from itertools import chain
 
 import numpy as np
 
-from ..errors import InputError
-from .atomic import write_text
-from .graph import GraphFile, Records, distinct
-from .information import to_upper
-from .text import FilePath, checked_ids, format_rows
+from hatvee.errors import InputError
+from hatvee.formats.atomic import write_text
+from hatvee.formats.graph import GraphFile, Records, distinct
+from hatvee.formats.information import to_upper
+from hatvee.formats.text import FilePath
+from hatvee.formats.writing import checked_ids, format_rows
 
 
 def write_graph(path: FilePath, graph: GraphFile) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .atomic import atomic_write
-from .text import FilePath, refusal
+from hatvee.formats.atomic import atomic_write
+from hatvee.formats.text import FilePath, refusal
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

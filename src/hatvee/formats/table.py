@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .stamps import DIGITS_TO_NANOSECONDS, MAX_NANOSECONDS, parse_stamps
-from .text import FilePath, Lines, inert, is_number, read_lines, refusal
+from hatvee.formats.stamps import DIGITS_TO_NANOSECONDS, MAX_NANOSECONDS, parse_stamps
+from hatvee.formats.text import FilePath, Lines, inert, is_number, read_lines, refusal
 
 MAX_HEADER = 100  # lines of titles and column names that are not marked as comments
 MAX_STAMP = 64  # characters

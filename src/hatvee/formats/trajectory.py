@@ -10,11 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..errors import InputError
-from .atomic import write_text
-from .stamps import DIGITS_TO_NANOSECONDS, MAX_NANOSECONDS, format_seconds
-from .table import LAYOUTS, Layout, Table, read_table
-from .text import FilePath, checked_floats, format_rows, inert, refusal
+from hatvee.errors import InputError
+from hatvee.formats.atomic import write_text
+from hatvee.formats.stamps import DIGITS_TO_NANOSECONDS, MAX_NANOSECONDS, format_seconds
+from hatvee.formats.table import LAYOUTS, Layout, Table, read_table
+from hatvee.formats.text import FilePath, inert, refusal
+from hatvee.formats.writing import checked_floats, format_rows
 
 FORMATS = ("tum", "kitti", "euroc")
 TOLERANCE = 0.03  # how far from a rotation a row may be: two printed decimals pass

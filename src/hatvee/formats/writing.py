@@ -1,0 +1,46 @@
+"""Arrays of numbers to lines of text, and the checks that come before any is written."""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from hatvee.errors import InputError
+
+ROWS_PER_BLOCK = 8192
+
+
+def format_rows(*tables: np.ndarray, tag: str = "", delimiter: str = " ") -> Iterator[str]:
+    """Yield blocks of lines that hold the 2-D tables side by side, in the shortest digits that read back."""
+    for start in range(0, len(tables[0]), ROWS_PER_BLOCK):
+        blocks = [table[start : start + ROWS_PER_BLOCK] for table in tables]
+        fields, columns = [tag] if tag else [], []
+        for block in blocks:
+            # A column that never changes, as most of an information matrix, is formatted once.
+            changes = (block != block[0]).any(axis=0)
+            fields += ["%s" if varies else str(first) for varies, first in zip(changes, block[0].tolist(), strict=True)]
+            columns += block.T[changes].tolist()
+        template = (delimiter.join(fields) + "\n") * len(blocks[0])
+        yield template % tuple(chain.from_iterable(zip(*columns, strict=True)))
+
+
+def checked_floats(name: str, array: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """An array that is about to be written, as finite float64 of the given shape."""
+    array = np.asarray(array, dtype=np.float64)
+    if array.shape != shape:
+        raise InputError(f"{name} have shape {array.shape}, and must have shape {shape}")
+    if not np.isfinite(array).all():
+        index = tuple(np.argwhere(~np.isfinite(array))[0])
+        raise InputError(f"{name} hold {array[index]} in row {index[0]}, and must be finite")
+    return array
+
+
+def checked_ids(name: str, array: Any) -> np.ndarray:
+    """An integer array as uint64. Floats are refused, since they lose the last digits of large ids."""
+    array = np.asarray(array)
+    if array.size and array.dtype.kind not in "iu":
+        raise InputError(f"{name} have dtype {array.dtype}, and must be integers")
+    if array.size and array.min() < 0:
+        raise InputError(f"{name} hold {array.min()}, and must not be negative")
+    return array.astype(np.uint64, copy=False)
