@@ -102,6 +102,13 @@ def test_a_sum_counts_each_row_once(dtype, rng):
                 np.testing.assert_array_equal(found, exact)
 
 
+@pytest.mark.parametrize("shape", [(5,), (5, 2)])
+def test_a_sum_of_one_output_is_an_array(shape):
+    total = Sum(Formula(np.square, ()), varying=1)
+    for _ in range(2):  # by way of Python, and then natively
+        np.testing.assert_array_equal(total.call(np.full(shape, 2.0)), np.full(shape[1:], 20.0), strict=True)
+
+
 @pytest.mark.parametrize("batch", [(400_000,), (30_000, 2)])
 def test_a_sum_is_the_same_on_any_number_of_threads(batch, rng, monkeypatch):
     total = Sum(Formula(_terms, (3,), (), (3,)), varying=1)
@@ -195,6 +202,12 @@ def test_native_code_refuses_what_does_not_fit(wrong):
 
 def test_an_argument_may_have_no_numbers():
     np.testing.assert_array_equal(Formula(lambda a, b: 2 * a, (2,), (0, 4))(np.ones(2), np.ones((0, 4))), [2, 2])
+
+
+def test_an_empty_batch_does_not_compile_the_long_loop():
+    double = Formula(lambda v: 2 * v, (3,))
+    assert double(np.ones((0, 3))).shape == (0, 3)
+    assert "_long_loop" not in vars(double.program.kernels[np.dtype(float)])
 
 
 def test_batches_of_different_lengths_are_refused():

@@ -21,7 +21,7 @@ _PIECE = 2**17  # numbers that are made before they are summed, where no kernel 
 
 
 class Sum:
-    """`call` sums each output of a formula along the first batch axis. The formula has several, and no `rules`.
+    """`call` sums each output of a formula along the first batch axis. The formula has no `rules`.
 
     It takes NumPy arrays. The first `varying` have all the batch's axes, and the rest lack the first. The rounding
     does not depend on the number of threads.
@@ -32,22 +32,28 @@ class Sum:
         self.call: Callable[..., Any] = self._dispatch
         self._kernels: dict[np.dtype, Kernel] = {}
 
-    def _dispatch(self, *args: Any) -> tuple[np.ndarray, ...]:
+    def _dispatch(self, *args: Any) -> Any:
         values = [as_array(arg, self.formula.name) for arg in args]
         dtype = common_dtype(values)
         arrays = [np.asarray(value, dtype) for value in values]
         count, *rest = self.formula.batch(arrays)
         if count and not rest and self.formula.program.line:
             rows = [contiguous(x, shape) for x, shape in zip(arrays, self.formula.shapes, strict=True)]
-            return tuple(self._kernel(dtype).run(rows, count) or ())
+            sums = self._kernel(dtype).run(rows, count) or ()
+        else:
+            sums = self._in_pieces(arrays, count, math.prod(rest))
+        return sums[0] if len(sums) == 1 else tuple(sums)
+
+    def _in_pieces(self, arrays: list[np.ndarray], count: int, width: int) -> list[np.ndarray]:
+        """Make the terms of a few rows, each of `width` elements, and leave their sum to NumPy."""
 
         def add_up(piece: slice) -> list[np.ndarray]:
             given = [x[piece] for x in arrays[: self.varying]] + arrays[self.varying :]
             return [terms.sum(0) for terms in self.formula.run(given)]
 
-        length = max(_PIECE // max(math.prod(rest) * sum(y.size for y in self.formula.graph.outputs), 1), 1)
+        length = max(_PIECE // max(width * sum(y.size for y in self.formula.graph.outputs), 1), 1)
         sums = threads.run([partial(add_up, slice(k, k + length)) for k in range(0, max(count, 1), length)])
-        return tuple(np.asarray(reduce(np.add, terms)) for terms in zip(*sums, strict=True))
+        return [np.asarray(reduce(np.add, terms)) for terms in zip(*sums, strict=True)]
 
     def _kernel(self, dtype: np.dtype) -> Kernel:
         if dtype not in self._kernels:

@@ -6,7 +6,7 @@ import ctypes
 import math
 import struct
 from collections.abc import Callable, Sequence
-from functools import cache, partial, reduce
+from functools import partial, reduce
 from itertools import pairwise
 from typing import Any
 
@@ -16,7 +16,7 @@ from hatvee import machine, threads
 from hatvee.lazy import lazy
 from hatvee.tracing.native.branches import SLOW
 from hatvee.tracing.native.code import Signature
-from hatvee.tracing.native.entry import address, entry, symbols
+from hatvee.tracing.native.entry import address, as_function, entry, symbols
 from hatvee.tracing.native.loop import loop
 from hatvee.tracing.scalars import Line
 
@@ -24,27 +24,9 @@ __all__ = ["Kernel", "Signature"]
 
 _THREAD_WORK = 4_000_000  # operations that repay waking a thread: about 0.1 ms
 _SHORT_LINE = 600  # operations; a longer line hides its own waits, and is slow to compile
-_AHEAD = 96  # rows
-_METH_FASTCALL = 0x80
+_AHEAD = 96  # rows that the long loop prefetches
 
 _Loop = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
-_new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
-    ("PyCFunction_NewEx", ctypes.pythonapi)
-)
-
-
-class _MethodDef(ctypes.Structure):
-    _fields_ = [
-        ("name", ctypes.c_char_p),
-        ("function", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    ]
-
-
-@cache  # a definition must outlive every function that is made from it
-def _definition(address: int) -> _MethodDef:
-    return _MethodDef(b"kernel", address, _METH_FASTCALL, None)
 
 
 def _interleaved(line: Line, signature: Signature) -> int:
@@ -75,9 +57,8 @@ class Kernel:
         """The same arithmetic, laid out for batches so long that they repay compiling it again."""
         if len(self.line.operations) > _SHORT_LINE:
             return self._loop
-        source = loop(
-            self.line, self.signature, _interleaved(self.line, self.signature) * machine.vector_bytes(), _AHEAD
-        )
+        vectors = _interleaved(self.line, self.signature)
+        source = loop(self.line, self.signature, vectors * machine.vector_bytes(), _AHEAD)
         return _Loop(*machine.load(source, ["loop"], {}, lambda: source))
 
     def bind(self, fallback: Callable[..., Any], holder: type | None = None) -> Callable[..., Any]:
@@ -85,9 +66,7 @@ class Kernel:
 
         With a `holder`, it gives an instance of that class, whose first slot has the result.
         """
-        definition = ctypes.addressof(_definition(self._entry))
-        function: Callable[..., Any] = _new_function(definition, (fallback, holder), None)
-        return function
+        return as_function(self._entry, fallback, holder)
 
     def attempt(self, inputs: Sequence[np.ndarray]) -> Sequence[Any] | None:
         """The outputs, or None if the entry point does not take these arrays or finds a fault."""
@@ -102,6 +81,8 @@ class Kernel:
         if signature.summed:
             return self._add_up(inputs, count)
         outputs = [np.empty((count, *shape), signature.dtype) for shape in signature.outputs]
+        if not count:
+            return outputs
         tables = self._tables([*inputs, *outputs])
         pieces = self._pieces(count, threads.count(most=count // self._thread_rows))
         return None if any(threads.run([partial(self._long_loop, *rows, *tables) for rows in pieces])) else outputs
@@ -109,7 +90,8 @@ class Kernel:
     def _add_up(self, inputs: Sequence[np.ndarray], count: int) -> list[np.ndarray]:
         """The pieces do not depend on the number of threads, so neither does the rounding."""
         signature = self.signature
-        pieces = self._pieces(count, 2 << (count // (16 * self._thread_rows)).bit_length())
+        parts = 2 << (count // (16 * self._thread_rows)).bit_length()  # a power of two, which threads share evenly
+        pieces = self._pieces(count, parts)
         sums = [[np.zeros(shape, signature.dtype) for shape in signature.outputs] for _ in pieces]
         tables = [self._tables([*inputs, *outputs]) for outputs in sums]
         threads.run([partial(self._loop, *rows, *table) for rows, table in zip(pieces, tables, strict=True)])

@@ -11,6 +11,9 @@ from __future__ import annotations
 
 import ctypes
 import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -23,10 +26,35 @@ _DATA, _NDIM, _DIMS, _STRIDES, _DTYPE = _HEAD, _HEAD + 8, _HEAD + 16, _HEAD + 24
 _CHARACTER, _BYTE_ORDER = _HEAD + 9, _HEAD + 10
 _ITEMS, _SLOT = tuple.__basicsize__, _HEAD
 _PYARRAY_NEW = 93  # its place in NumPy's table of C functions
+_METH_FASTCALL = 0x80
 
 _SINGLE = -1  # the number of rows while no argument has had a batch axis
 _NEVER = -2  # a number of rows that no batch agrees with
 _SHORT = 256  # rows that are not worth releasing the GIL for
+
+_new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = [
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    ]
+
+
+@cache  # a definition must outlive every function that is made from it
+def _definition(address: int) -> _MethodDef:
+    return _MethodDef(b"kernel", address, _METH_FASTCALL, None)
+
+
+def as_function(address: int, fallback: Callable[..., Any], holder: type | None) -> Callable[..., Any]:
+    """The compiled entry at this address, as a built-in function."""
+    function: Callable[..., Any] = _new_function(ctypes.addressof(_definition(address)), (fallback, holder), None)
+    return function
 
 
 def symbols() -> dict[str, int]:
