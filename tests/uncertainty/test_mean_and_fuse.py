@@ -58,9 +58,15 @@ def test_the_mean_keeps_float32(rng):
         assert centre.dtype == np.float32 and centre.astype(float).approx_equal(hv.mean(part), 1e-5).all()
 
 
-def test_newtons_steps_settle_in_few_passes(rng, monkeypatch):
+def test_many_weights_in_float32_do_not_scale_the_mean():
+    positions = np.full((400_000, 2), 5e6)
+    np.testing.assert_allclose(hv.mean(positions, np.full(len(positions), 0.1, np.float32)), 5e6, rtol=1e-10)
+
+
+@pytest.mark.parametrize("shape", [(1000,), (300, 3)])
+def test_newtons_steps_settle_in_few_passes(shape, rng, monkeypatch):
     """Plain steps would need 11 here."""
-    samples = SO3.random(rng=rng) + 0.5 * rng.standard_normal((1000, 3))
+    samples = SO3.random(rng=rng) + 0.5 * rng.standard_normal((*shape, 3))
     monkeypatch.setattr("hatvee.uncertainty.points._MAX_ITERATIONS", 6)
     np.testing.assert_allclose((samples - hv.mean(samples)).mean(0), 0, atol=1e-14)
 
@@ -99,6 +105,12 @@ def test_fusion_is_the_least_squares_estimate(M, rng, random_cov):
     np.testing.assert_allclose(fused.cov, np.linalg.inv(best.jac.T @ best.jac), atol=1e-7)
 
 
+def test_a_covariance_in_float32_does_not_end_fusion_early(rng):
+    means = SE3.from_parts(translation=[5e5, 5e6, 100]) + 0.3 * rng.standard_normal((3, 6))
+    single, double = (hv.fuse(Gaussian(means, np.eye(6, dtype=dtype)), axis=0) for dtype in (np.float32, float))
+    assert single.mean.approx_equal(double.mean, 1e-6)
+
+
 def test_batches_of_vectors_fuse_by_their_information(rng, random_cov):
     g = Gaussian(rng.standard_normal((4, 3, 2)), random_cov(2, batch=(4, 3)))
     information = np.linalg.inv(g.cov)
@@ -122,6 +134,10 @@ ONE, THREE = Gaussian(SO3.identity(), 1), SO3.identity(3)
         (lambda: hv.mean(THREE, [1, 1, np.nan]), "index 2 is nan"),
         (lambda: hv.mean(hv.jit(lambda v: SO3.exp(v / v))(np.tri(3)[::-1])), "sample at index 1.*finite"),
         (lambda: hv.mean(THREE, [0, 0, 0]), "positive"),
+        (lambda: hv.mean(THREE, [1e308] * 3), "sum of the weights is inf"),
+        (lambda: hv.mean(THREE, [1, np.inf, 1]), "weight at index 1 is inf"),
+        (lambda: hv.mean(SO3.identity((2, 3)), [[1, 1, 1], [1, 1, -1]], axis=1), r"index \(1, 2\) is -1"),
+        (lambda: hv.mean(SO3.identity((2, 3)), [[1, 1, 1], [0, 0, 0]], axis=1), "weights at index 1 is 0"),
         (lambda: Gaussian.from_samples(THREE, [0, 1, 0]), "at least 2"),
         (lambda: hv.fuse(), "nothing"),
         (lambda: hv.fuse(ONE, ONE), "same Gaussian twice"),

@@ -34,7 +34,8 @@ def fuse(*estimates: Gaussian[T], axis: int | None = None) -> Gaussian[T]:
         information, gradient = _normal_equations(x, means, W)
         return _gauss_newton(information.sum(0), gradient.sum(0))
 
-    rounding = np.finfo(W.dtype).eps * (1 + abs(numbers(means)).max((0, -1)))
+    scale = 1 + abs(numbers(means)).max((0, -1))
+    rounding = np.finfo(scale.dtype).eps * scale
     failure = "the estimates disagree too much to be fused"
     x = settle(local[0].mean, lambda x, before: _advance(x, solved(x)[0], before, rounding), failure)
     return joined(x, solved(x)[1], "right").to(batch.side)

@@ -6,7 +6,6 @@ Samples lie along the first axis. Their weights sum to 1 along it, or are None i
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any
 
@@ -20,22 +19,25 @@ from hatvee.uncertainty.points import advance, settle
 _CANDIDATES = 8  # samples that compete to be the start
 _SUBSAMPLE = 2**12  # of many samples, these give the start
 _NEWTON_DOF = 9  # above this the slope costs more than the passes that it saves
+_NEWTON_NUMBERS = 2**13  # likewise in a batch of means, whose terms are stored before they are summed
 
-_PAIRS = np.array(np.triu_indices(_CANDIDATES, 1))
-_IN_PAIR = np.eye(_CANDIDATES)[_PAIRS].sum(0)  # for each pair, which candidates it has
-_PLACES = [(0, 0), *((1, k) for k in range(_CANDIDATES - 1))]  # where each candidate first stands in the pairs
-_PAIRED = (_PAIRS + 0.5) / _CANDIDATES  # as quantiles of the weights
+_EVENLY = (np.arange(_CANDIDATES) + 0.5) / _CANDIDATES  # quantiles of the weights
 _SCATTERED = np.sort(np.arange(_SUBSAMPLE) * (math.sqrt(5) - 1) / 2 % 1)  # in step with no period of the samples
+_FIRST, _SECOND = np.triu_indices(_CANDIDATES, 1)  # of each pair of candidates
+_IN_PAIR = np.eye(_CANDIDATES)[_FIRST] + np.eye(_CANDIDATES)[_SECOND]
 
 
-class Karcher:
-    """The formulas of the mean on one manifold. Its methods take and give the elements' numbers.
+def karcher_mean(kind: type[Manifold], samples: np.ndarray, weights: np.ndarray | None) -> Any:
+    """The numbers of the mean of the elements that have these numbers."""
+    return _Karcher(kind, samples.ndim == 2 or samples.size <= _NEWTON_NUMBERS).mean(samples, weights)
 
-    `alone` is for one mean at a time. A batch of means is not summed in a kernel, and there plain steps are quicker.
-    """
 
-    def __init__(self, kind: type[Manifold], alone: bool):
-        self._newton = alone and issubclass(kind, Group) and kind.dof <= _NEWTON_DOF
+@cache
+class _Karcher:
+    """The formulas of the mean on one manifold. Without `newton`, or without a group's ad, each step is b itself."""
+
+    def __init__(self, kind: type[Manifold], newton: bool):
+        self._newton = newton and issubclass(kind, Group) and kind.dof <= _NEWTON_DOF
         terms = kind._formula("mean", self._terms, kind, (), kind, several=True)
         self._equal, self._weighted = Sum(terms, varying=1), Sum(terms, varying=2)
         self._distance = kind._run.square_distance
@@ -55,12 +57,11 @@ class Karcher:
         """The most central of a few samples, since a start at an outlier could end in a local minimum."""
         if samples.ndim == 2 and len(samples) >= 8 * _SUBSAMPLE:  # their mean saves a pass over the whole
             return self.mean(samples.take(_at_quantiles(weights, len(samples), _SCATTERED), 0), None)
-        pairs = _even_pairs(len(samples)) if weights is None else _at_quantiles(weights, len(samples), _PAIRED)
-        few = samples.take(pairs, 0)
+        few = samples.take(_evenly(len(samples)) if weights is None else _at_quantiles(weights, len(samples)), 0)
+        distances = self._distance.call(few.take(_FIRST, 0), few.take(_SECOND, 0))
         if samples.ndim == 2:
-            return few[_PLACES[self._distance.call(few[0], few[1]).dot(_IN_PAIR).argmin()]]
-        best = (self._distance.call(few[0], few[1]).T @ _IN_PAIR).argmin(-1).T
-        return np.take_along_axis(few[tuple(zip(*_PLACES, strict=True))], best[None, ..., None], 0)[0]
+            return few[distances.dot(_IN_PAIR).argmin()]
+        return np.take_along_axis(few, (distances.T @ _IN_PAIR).argmin(-1).T[None, ..., None], 0)[0]
 
     def _terms(self, X: Any, w: Array, centre: Any) -> tuple[Array, ...]:
         """One sample's part in the mean square of the numbers, in b, and in Σ wᵢ τᵢ τᵢᵀ."""
@@ -69,7 +70,8 @@ class Karcher:
         return w * (X.params @ X.params), w * tau, *moment
 
     def _stepped(self, centre: Any, before: Array, eps: Array, square: Array, b: Array, *moment: Array) -> Any:
-        return advance(centre, _newton(type(centre), b, *moment) if moment else b, before, eps * (1 + np.sqrt(square)))
+        delta = _newton(type(centre), b, *moment) if moment else b
+        return advance(centre, delta, before, rounding=eps * (1 + np.sqrt(square)))
 
 
 def _newton(G: type[Group], b: Array, moment: Array) -> Array:
@@ -83,7 +85,7 @@ def _newton(G: type[Group], b: Array, moment: Array) -> Array:
     return np.where(np.sum((delta - b) ** 2) <= b @ b / 2, delta, b)
 
 
-def _at_quantiles(weights: np.ndarray | None, count: int, quantiles: np.ndarray) -> np.ndarray:
+def _at_quantiles(weights: np.ndarray | None, count: int, quantiles: np.ndarray = _EVENLY) -> np.ndarray:
     """The indices of the samples at these quantiles of the weights."""
     if weights is None:
         return (quantiles * count).astype(np.intp)
@@ -92,13 +94,10 @@ def _at_quantiles(weights: np.ndarray | None, count: int, quantiles: np.ndarray)
 
 
 @lru_cache(maxsize=256)
-def _even_pairs(count: int) -> np.ndarray:
-    return _at_quantiles(None, count, _PAIRED)
+def _evenly(count: int) -> np.ndarray:
+    return _at_quantiles(None, count)
 
 
 @cache
 def _precision(dtype: np.dtype) -> float:
     return float(np.finfo(dtype).eps)
-
-
-karcher: Callable[[Any, bool], Karcher] = cache(Karcher)

@@ -7,11 +7,11 @@ from typing import Any, overload
 
 import numpy as np
 
-from hatvee.errors import InputError, require, require_finite
+from hatvee.errors import InputError, refuse, require, require_finite
 from hatvee.groups import Array, Manifold, Side
 from hatvee.groups.manifold import M, array
 from hatvee.tracing import Formula, Sum
-from hatvee.uncertainty.karcher import karcher
+from hatvee.uncertainty.karcher import karcher_mean
 from hatvee.uncertainty.points import batch_axis, like, minus, numbers, point, require_numpy
 
 
@@ -53,22 +53,19 @@ def _weighted(samples: Any, weights: Array, axis: int) -> tuple[Any, np.ndarray 
     if weights is None:
         return X, None
 
-    w = array(weights, "the weights")
+    w = np.asarray(array(weights, "the weights"), np.float64)  # a long sum in float32 would be off by a part in 10⁴
     if w.shape not in ((batch[axis],), batch):
         raise InputError(f"the weights have shape {w.shape}; they need one for each sample, as in {(batch[axis],)}")
-    given, w = w, w.reshape(_column(numbers(X))) if w.ndim == 1 else np.moveaxis(w, axis, 0)
-    total, faults = _totals.call(w)
-    if np.count_nonzero(faults) or np.count_nonzero(total) < total.size:
-        require(_allowed(given), given, "the weight", "it must be finite and not negative")
-        require(total > 0, total, "the sum of the weights", "it must be positive")
-    return X, (w / total).astype(params.dtype, copy=False)
+    given, w = w, np.moveaxis(w, axis, 0) if w.ndim > 1 else w
+    total = _total.call(w)[()]
+    if np.count_nonzero(usable := (total > 0) & (total < np.inf)) < total.size:
+        require((given >= 0) & (given < np.inf), given, "the weight", "it must be finite and not negative")
+        refuse(usable, total, "the sum of the weights", "it must be positive and finite")
+    w = (w / total).astype(params.dtype, copy=False)
+    return X, w if w.ndim == len(batch) else w.reshape(_column(numbers(X)))
 
 
-def _allowed(weight: Array) -> Array:
-    return (weight >= 0) & (weight < np.inf)
-
-
-_totals = Sum(Formula(lambda weight: (weight, ~_allowed(weight)), ()), varying=1)
+_total = Sum(Formula(lambda weight: np.where(weight >= 0, weight, np.nan), ()), varying=1)  # NaN if one is negative
 
 
 def _column(params: np.ndarray) -> tuple[int, ...]:
@@ -81,7 +78,7 @@ def _mean(X: Any, w: np.ndarray | None) -> Any:
         w = np.full(len(X), 1 / len(X), X.dtype) if w is None else w
         return w @ X if X.ndim == 2 else np.einsum("i...,i...j->...j", w, X)
     try:
-        return X._of(karcher(type(X), X._data.ndim == 2).mean(X._data, w))
+        return X._of(karcher_mean(type(X), X._data, w))
     except InputError:
         require_finite(X._data, 1, "the sample")  # the likelier cause, which the first step has shown
         raise

@@ -22,12 +22,12 @@ from hatvee.errors import InputError, refuse, require_finite
 from hatvee.groups import Array, Manifold, Side
 from hatvee.groups.manifold import ManifoldType
 from hatvee.tracing import Formula, Shape, as_array
+from hatvee.tracing.conversion import FLOAT32, common_dtype
 from hatvee.uncertainty.gaussian import Form, Gaussian, common_batch
 from hatvee.uncertainty.matrices import check_shape
 from hatvee.uncertainty.points import numbers
 
 _new, _ndarray = object.__new__, np.ndarray
-_FLOAT32 = np.dtype(np.float32)
 _SOUND = bytes(8)  # the fault of one element that has none
 
 
@@ -225,8 +225,8 @@ class _Pieces(NamedTuple):
 
     def call(self, *args: Any) -> tuple[Array, ...]:
         values = [as_array(arg, "the step") for arg in args]
-        if {getattr(value, "dtype", None) for value in values[:-1] if type(value) is not float} == {_FLOAT32}:
-            values = [np.asarray(value, _FLOAT32) for value in values]  # numbers, captured ones too, promote nothing
+        if common_dtype(values[:-1]) is FLOAT32:
+            values = [np.asarray(value, FLOAT32) for value in values]  # numbers, captured ones too, promote nothing
         return self.whole(*values)
 
 
