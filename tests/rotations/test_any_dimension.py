@@ -221,6 +221,11 @@ def test_random_is_uniform(n, rng):
         assert kstest(statistic(ours), statistic(theirs)).pvalue > 1e-3
 
 
+def test_the_operator_gives_the_digits_of_plus(rng):
+    X, tau = SO(10).random(rng=rng), rng.standard_normal(45)
+    assert_array_equal((X + tau).params, X.plus(tau).params)
+
+
 def test_long_products_stay_on_the_group(rng):
     X = SO(5).random(rng=rng).astype(np.float32)
     for _ in range(200):  # a product of 2²⁰⁰ factors

@@ -96,9 +96,6 @@ class Manifold(metaclass=ManifoldType):
     def _random(cls, shape: Shape, rng: np.random.Generator) -> Self:
         raise NotImplementedError
 
-    def _interpolate(self, other: Self, t: Array) -> Self:
-        return self + t * (other - self)
-
     # Derivatives on the manifold follow from their definition, by plus and minus.
 
     def _pull_plus(self, cotangent: Traced, side: Side) -> Traced:
@@ -117,7 +114,9 @@ class Manifold(metaclass=ManifoldType):
         formulas = {
             "from_params": cls._formula("from_params", cls._from_params, (cls.param_size,), rules=cls._params_rules),
             "square_distance": cls._formula("minus", lambda Y, X: np.sum((Y - X) ** 2), cls, cls),
-            "interpolate": cls._formula("interpolate", cls._interpolate, cls, cls, (), rules=finite_only),
+            "interpolate": cls._formula(
+                "interpolate", lambda X, Y, t: X + t * (Y - X), cls, cls, (), rules=finite_only
+            ),
         }
         for side in ("right", "left"):
             plus, minus = partial(cls._plus, side=side), partial(cls._minus, side=side)

@@ -186,6 +186,9 @@ class RotationN(MatrixRotation):
         X, Y = (self, self.exp(tau)) if is_right(side) else (self.exp(tau), self)
         return self._of(_newton(X._matrix().dot(Y._matrix())).ravel())
 
+    def __add__(self, tau: Array) -> Self:
+        return self.plus(tau)
+
     def as_matrix(self) -> Array:
         """The matrices of the elements.
 
