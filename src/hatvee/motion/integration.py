@@ -13,7 +13,7 @@ import numpy as np
 from hatvee.calculus import Compiled, Scalar
 from hatvee.calculus.arguments import Parameter, flatten, parameters
 from hatvee.errors import InputError
-from hatvee.groups import Group, Manifold, Side
+from hatvee.groups import Group, Side
 from hatvee.groups.manifold import Array, M, array, is_right
 from hatvee.motion.scan import Scan
 from hatvee.motion.times import seconds
@@ -30,7 +30,7 @@ def interpolate(X: M, Y: M, t: Scalar) -> M:
     >>> hv.interpolate(SO2.from_angle(1.0), SO2.from_angle(2.0), [0, 0.25, 1]).log().ravel()
     array([1.  , 1.25, 2.  ])
     """
-    if type(Y) is not type(X) or not isinstance(X, Manifold):
+    if type(Y) is not type(X) or not hasattr(type(X), "_run"):  # quicker than isinstance
         raise InputError(f"interpolate got {type(X).__name__} and {type(Y).__name__}; it needs elements of one group")
     return X._run.interpolate.make(X._data, Y._data, t)
 
