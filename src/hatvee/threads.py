@@ -36,8 +36,8 @@ def run(tasks: Sequence[Callable[[], T]]) -> list[T]:
     The caller runs the first task, and any other that no worker has begun, so a task must not wait for one
     that may not have started.
     """
-    if len(tasks) == 1:
-        return [tasks[0]()]
+    if count(most=len(tasks)) == 1:
+        return [task() for task in tasks]
     futures = [_pool().submit(task) for task in tasks[1:]]
     try:
         results = [task() for task in tasks[:1]]

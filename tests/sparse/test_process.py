@@ -121,3 +121,12 @@ for n in range(44, 60):
     solve(n, 3), solve(n, 7)
 """
     run(code, HATVEE_THREADS="1")
+
+
+def test_one_thread_starts_no_worker():
+    code = """
+import threading
+from hatvee import threads
+assert threads.run([threading.get_ident] * 3) == [threading.get_ident()] * 3 and threading.active_count() == 1
+"""
+    run(code, HATVEE_THREADS="1")

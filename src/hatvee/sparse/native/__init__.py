@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
+import os
 import sys
 from collections.abc import Callable, Hashable
 from functools import cache
@@ -99,6 +100,6 @@ class kernel:
 
 @cache
 def sources() -> str:
-    """A kernel holds constants and steps from any file of the package."""
+    """A kernel holds constants and steps from any file of the package. Without the files, no kept code is trusted."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files) or os.urandom(16)).hexdigest()
