@@ -15,11 +15,12 @@ import llvmlite
 import llvmlite.binding as llvm
 import platformdirs
 
-from hatvee import compiling
+from hatvee import compiling, memory
 
 _lock = threading.RLock()
 _loaded: dict[str, Any] = {}  # never unloaded: Python's function objects point into this code
 
+memory.keep_freed_pages()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 

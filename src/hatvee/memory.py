@@ -1,4 +1,4 @@
-"""Refuse an allocation that cannot fit, before it is made."""
+"""Memory from the system: refuse an allocation that cannot fit, and keep what will be needed again."""
 
 from __future__ import annotations
 
@@ -25,9 +25,9 @@ def require(needed: float, what: str) -> None:
 
 
 def keep_freed_pages() -> None:
-    """Spare repeated solves the page faults of fresh memory, which are a fifth of a small one's time.
+    """Spare repeated calls the page faults of fresh memory, which can cost more than the kernel that fills it.
 
-    glibc hands freed memory back to the system beyond twice the largest block that it has seen freed.
+    glibc keeps freed memory up to twice the largest block that it has seen freed, so show it one.
     """
     np.empty(8 << 20, np.uint8)
 

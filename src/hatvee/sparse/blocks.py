@@ -18,8 +18,6 @@ from hatvee.sparse.supernodal import SupernodalCholesky
 if TYPE_CHECKING:
     from hatvee.sparse.structure import Structure
 
-memory.keep_freed_pages()
-
 
 class BlockMatrix(Matrix):
     """H as `Entries`."""
