@@ -76,7 +76,7 @@ class Analysis:
         bundle = np.cumsum(work[roots]) // (grain + 1)  # tiny subtrees that lie side by side go together
         tops = np.flatnonzero(top)
         cuts = np.concatenate([[0, self.panels], tops, tops + 1, roots[:-1][np.diff(bundle) > 0] + 1])
-        cuts = np.unique(cuts)
+        cuts = np.flatnonzero(np.bincount(cuts))
         turn = np.argsort(np.where(top[cuts[:-1]], work[cuts[:-1]], 0), kind="stable")
         return np.column_stack([cuts[:-1], cuts[1:]])[turn]
 

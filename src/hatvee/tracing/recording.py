@@ -61,7 +61,11 @@ class _Recording:
 
 def _free(node: Traced) -> np.ndarray:
     """Which numbers of a constant are passed at run time."""
-    return ((node.detail != 0) & (np.abs(node.detail) != 1)) | (node.size > _FOLDED)
+    return _unusual(node) | (node.size > _FOLDED)
+
+
+def _unusual(node: Traced) -> np.ndarray:
+    return (node.detail != 0) & (np.abs(node.detail) != 1)
 
 
 @lru_cache(maxsize=1024)
@@ -93,7 +97,7 @@ def _formula(recording: _Recording, count: int) -> Formula:
         packed=recording.transform.packed,
     )
     formula.recorded = True
-    lengths = {node.shape[0] for node in constants if node.ndim and not np.isin(node.detail, (-1, 0, 1)).all()}
+    lengths = {node.shape[0] for node in constants if node.ndim and _unusual(node).any()}
     given, made = ({length for x in ends for length in x.shape} for ends in (graph.inputs, graph.outputs))
     formula.captured_lengths = frozenset(lengths & made - given)
     return formula
