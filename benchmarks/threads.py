@@ -1,6 +1,7 @@
 """Two threads against one. The results must be the same to the bit."""
 
 import os
+from unittest.mock import patch
 
 import numpy as np
 
@@ -16,7 +17,8 @@ def both(work, run, answer):
     def on(count):
         return Call(lambda _: run(), answer, lambda: os.environ.update(HATVEE_THREADS=count))
 
-    return compare(work, on("2"), {"one thread": on("1")}, tolerance=0)
+    with patch.dict(os.environ):  # the page reports the setting as it was
+        return compare(work, on("2"), {"one thread": on("1")}, tolerance=0)
 
 
 def threads_exp(n=700_000):
