@@ -17,6 +17,9 @@ import platformdirs
 
 from hatvee import compiling, memory
 
+# Where compiled code finds a tuple's items and an array's data, as CPython's and NumPy's C interfaces publish.
+TUPLE_ITEMS, ARRAY_DATA = tuple.__basicsize__, object.__basicsize__
+
 _lock = threading.RLock()
 _loaded: dict[str, Any] = {}  # never unloaded: Python's function objects point into this code
 

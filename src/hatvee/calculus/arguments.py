@@ -13,7 +13,7 @@ import numpy as np
 from hatvee.errors import InputError
 from hatvee.groups import Manifold
 from hatvee.tracing import Shape, as_array, libraries
-from hatvee.tracing.traced import Traced
+from hatvee.tracing.traced import Traced, broadcast
 
 Scalar: TypeAlias = Annotated[Any, 0]
 """Marks a parameter whose array is all batch: one number for each element."""
@@ -120,10 +120,9 @@ def leaves(layouts: Sequence[Layout], declared: Sequence[Parameter], batch: Shap
     """Split each array's shape into batch and element. Also gives the common batch shape, which includes `batch`."""
     found = [item for pair in zip(layouts, declared, strict=True) for item in _leaves(*pair)]
     _refuse_doubtful_vectors([leaf for leaf, _ in found], batch)
-    shapes = {batch, *(leaf.batch for leaf, _ in found)} - {()}
     try:
-        common = np.broadcast_shapes(*shapes) if len(shapes) > 1 else next(iter(shapes), ())
-    except ValueError:
+        common = broadcast([batch, *(leaf.batch for leaf, _ in found)])
+    except InputError:
         listed = ", ".join(f"{parameter.name} has {leaf.batch}" for leaf, parameter in found if leaf.batch)
         raise InputError(
             f"the batch shapes do not broadcast: {listed}. An array's last axis is a vector, and the rest is batch, "

@@ -17,8 +17,8 @@ from hatvee.errors import InputError
 from hatvee.solver.kernels import Recording, record_loss
 from hatvee.solver.losses import Graduated
 from hatvee.solver.noise import noise_root
-from hatvee.solver.variables import Kind, Variable, common_shape, new_key, spread
-from hatvee.tracing import Shape, as_array
+from hatvee.solver.variables import Kind, Variable, common_shape, kept, new_key, spread
+from hatvee.tracing import Shape
 
 # An unannotated vector that is as long as the residual may be meant as one number for each row. It is doubtful
 LONG = 256  # if it is longer than this,
@@ -75,8 +75,8 @@ class _Slot:
 
 def _kept_for_jit(make: Callable[..., T]) -> Callable[..., T]:
     """Keep what is made of a `jit` function, as that keeps its trace. A plain one may change between its terms."""
-    kept = lru_cache(maxsize=KEPT)(make)
-    return lambda function, *args: (kept if isinstance(function, Compiled) else make)(function, *args)
+    cached = lru_cache(maxsize=KEPT)(make)
+    return lambda function, *args: (cached if isinstance(function, Compiled) else make)(function, *args)
 
 
 _parameters = _kept_for_jit(parameters)
@@ -99,7 +99,10 @@ def bind(name: str, function: Callable[..., Any], args: Sequence[Any], loss: Any
 
     m = math.prod(residual.shape)
     root = noise_root(name, batch, m, **noise)
-    data = [_rows(_kept_safe(array, leaf, name), batch, leaf.shape) for array, leaf in zip(arrays, found, strict=True)]
+    data = [
+        _rows(kept(array, name, of_element=leaf.kind is not ARRAY), batch, leaf.shape)
+        for array, leaf in zip(arrays, found, strict=True)
+    ]
     data += [residual.captured, _rows(root, batch, root.shape[-1:])]
     bounds = loss.bounds(batch, m) if isinstance(loss, Graduated) else None
     if isinstance(loss, type) or not (loss is None or bounds is not None or callable(loss)):
@@ -165,13 +168,6 @@ def _call(function: Callable[..., Any], kinds: tuple[Kind, ...], *args: Any) -> 
 
 def _map(function: Callable[[Any], Any], items: Any) -> Any:
     return tuple(map(function, items)) if type(items) is tuple else type(items)(*map(function, items))
-
-
-def _kept_safe(value: Any, leaf: Leaf, name: str) -> np.ndarray:
-    """A copy in float64. The array of an element needs none, since nobody can change it."""
-    if leaf.kind is not ARRAY and type(value) is np.ndarray:
-        return np.asarray(value, np.float64, order="C")
-    return np.array(as_array(value, name), np.float64, order="C")
 
 
 def _rows(array: np.ndarray, batch: Shape, shape: Shape) -> np.ndarray:

@@ -12,6 +12,7 @@ import numpy as np
 from hatvee.errors import InputError, first_index, place
 from hatvee.groups import Manifold, Rn
 from hatvee.tracing import Shape, as_array
+from hatvee.tracing.traced import broadcast
 
 T = TypeVar("T")
 
@@ -52,15 +53,20 @@ class Unknowns:
         return f"{self.name}[{index}]" if self.shape else self.name
 
 
+def kept(value: Any, name: str, of_element: bool) -> np.ndarray:
+    """A copy in float64. The NumPy array of an element needs none, since nobody can change it."""
+    shared = of_element and type(value) is np.ndarray
+    return np.array(as_array(value, name), np.float64, copy=None if shared else True, order="C")
+
+
 def read_value(value: Any, name: str, scalar: bool) -> tuple[Kind, np.ndarray]:
     """The kind of a starting value, and its numbers in float64, of shape (*batch, P), safe from later changes."""
     if isinstance(value, Manifold):
-        kind, shared = Kind(type(value), None), type(value.params) is np.ndarray
-        params = np.array(value.params, np.float64, copy=None if shared else True, order="C")
+        kind, params = Kind(type(value), None), kept(value.params, name, of_element=True)
         if np.asarray(value.params).dtype != np.float64:
             params = value.from_params(params).params  # back onto the manifold, to all the new digits
     else:
-        params = np.array(as_array(value, f"the variable {name!r}"), np.float64)
+        params = kept(value, f"the variable {name!r}", of_element=False)
         plain = () if scalar else params.shape[-1:]
         if plain == (0,):
             raise InputError(f"the variable {name!r} has shape {params.shape}; a vector cannot be empty")
@@ -131,10 +137,9 @@ class OutOfRange(InputError, IndexError):
 
 
 def common_shape(variables: list[Variable]) -> Shape:
-    shapes = {variable.shape for variable in variables} - {()}
     try:
-        return np.broadcast_shapes(*shapes) if len(shapes) > 1 else next(iter(shapes), ())
-    except ValueError:
+        return broadcast(variable.shape for variable in variables)
+    except InputError:
         listed = ", ".join(f"{variable.name!r} has {variable.shape}" for variable in variables)
         raise InputError(f"the variables' batch shapes do not broadcast: {listed}") from None
 

@@ -61,6 +61,7 @@ class BlockMatrix(Matrix):
         counts = N, safe, len(cliques), len(analysis.rank), m * D if right.ndim == 3 else 0
         shape = self._layout.piece(m), *self._layout.slots(slots)
         graph = *shape, cliques[first:], analysis.edge_of_pair[group][first:], analysis.rank
+        # `left` stands in, unread, for an absent r or weights, so that one compiled kernel serves every case.
         inputs = left, padded(left[safe:]), right, left if r is None else r, left if weights is None else weights
         outputs = self.values, self._gradient
         _assemble(*counts, r is not None, weights is not None, self._layout.entries, *graph, *inputs, *outputs)

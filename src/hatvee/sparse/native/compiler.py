@@ -15,13 +15,11 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic, typeof_impl
 
 from hatvee.errors import InputError
+from hatvee.machine import ARRAY_DATA, TUPLE_ITEMS
 from hatvee.sparse.native import operation, step
 from hatvee.sparse.native.basics import INT
 
 _OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}, "no_cfunc_wrapper": True, "no_cpython_wrapper": True}
-
-# Offsets of the fields that CPython's and NumPy's C interfaces publish: a tuple's items, and an array's data.
-_ITEMS, _DATA = tuple.__basicsize__, object.__basicsize__
 
 
 def translate(function: Callable[..., Any], kinds: tuple[Any, ...], imports: dict[str, int]) -> str:
@@ -58,10 +56,10 @@ def _unpacker(whole: Any) -> Any:
                 return context.get_dummy_value()
             array = field(args[0], next(places), args[0].type)
             if kind == types.int64:
-                return builder.load(field(array, _DATA, INT.as_pointer()))
-            return field(array, _DATA, context.get_value_type(kind))
+                return builder.load(field(array, ARRAY_DATA, INT.as_pointer()))
+            return field(array, ARRAY_DATA, context.get_value_type(kind))
 
-        return take(whole, count(_ITEMS, 8))
+        return take(whole, count(TUPLE_ITEMS, 8))
 
     return intrinsic(lambda _, arrays: (whole(arrays), emit))
 

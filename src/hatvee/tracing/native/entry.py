@@ -17,14 +17,15 @@ from typing import Any
 
 import numpy as np
 
+from hatvee.machine import ARRAY_DATA, TUPLE_ITEMS
 from hatvee.tracing.native.code import Code, Signature
 
 # Offsets of the fields that CPython's and NumPy's C interfaces publish.
 _HEAD = object.__basicsize__
 _TYPE, _LENGTH, _TEXT = _HEAD - 8, _HEAD, bytes.__basicsize__ - 1
-_DATA, _NDIM, _DIMS, _STRIDES, _DTYPE = _HEAD, _HEAD + 8, _HEAD + 16, _HEAD + 24, _HEAD + 40
+_NDIM, _DIMS, _STRIDES, _DTYPE = _HEAD + 8, _HEAD + 16, _HEAD + 24, _HEAD + 40
 _CHARACTER, _BYTE_ORDER = _HEAD + 9, _HEAD + 10
-_ITEMS, _SLOT = tuple.__basicsize__, _HEAD
+_SLOT = _HEAD
 _PYARRAY_NEW = 93  # its place in NumPy's table of C functions
 _METH_FASTCALL = 0x80
 
@@ -72,7 +73,7 @@ def symbols() -> dict[str, int]:
 
 def address(array: np.ndarray) -> int:
     """`array.ctypes.data`, several times faster."""
-    return ctypes.c_ssize_t.from_address(id(array) + _DATA).value
+    return ctypes.c_ssize_t.from_address(id(array) + ARRAY_DATA).value
 
 
 def entry(signature: Signature, max_rows: int) -> str:
@@ -103,7 +104,7 @@ def entry(signature: Signature, max_rows: int) -> str:
     code.release([result])
     code.do("br label %refuse")
     code.begin("refuse")
-    code.do(_field("fallback", "ptr", "self", _ITEMS))
+    code.do(_field("fallback", "ptr", "self", TUPLE_ITEMS))
     code.do(f"ret ptr {code.fresh('call ptr @PyObject_Vectorcall(ptr %fallback, ptr %args, i64 %count, ptr null)')}")
     return _helpers(signature.dtype) + code.function("ptr @entry(ptr %self, ptr %args, i64 %count)")
 
@@ -210,7 +211,7 @@ number:
   %fits = and i1 %is_real, %is_scalar
   ret i1 %fits
 array:
-  {_field("data", "ptr", "object", _DATA)}
+  {_field("data", "ptr", "object", ARRAY_DATA)}
   {_field("ndim", "i32", "object", _NDIM)}
   {_field("lengths", "ptr", "object", _DIMS)}
   {_field("steps", "ptr", "object", _STRIDES)}
@@ -287,7 +288,7 @@ array:
   %failed = icmp eq ptr %object, null
   br i1 %failed, label %done, label %made
 made:
-  {_field("data", "ptr", "object", _DATA)}
+  {_field("data", "ptr", "object", ARRAY_DATA)}
   store ptr %data, ptr %address
   br label %done
 done:
@@ -296,7 +297,7 @@ done:
 
 ; Give the result to a new instance of the holder, if there is one.
 define internal ptr @hold(ptr %self, ptr %result) nounwind {{
-  {_field("holder", "ptr", "self", _ITEMS + 8)}
+  {_field("holder", "ptr", "self", TUPLE_ITEMS + 8)}
   %bare = icmp eq ptr %holder, @none
   br i1 %bare, label %plain, label %held
 plain:
