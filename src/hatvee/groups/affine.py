@@ -13,6 +13,7 @@ import numpy as np
 
 from hatvee.groups.group import ROUNDING, Group
 from hatvee.groups.manifold import Array
+from hatvee.groups.parts import element_at, vector_at
 from hatvee.groups.rotation import Linear, Rotation
 from hatvee.tracing import Shape, constant, derivative
 
@@ -27,18 +28,18 @@ class Affine(Group, Generic[L]):
     _linear_group: ClassVar[Any]
     _vector_count: ClassVar[int] = 1
 
+    translation: Array
+    """The translations t, read-only, of shape `(*batch, n)`."""
+
     def __init_subclass__(cls) -> None:
         if hasattr(cls, "_linear_group"):
             linear, count = cls._linear_group, cls._vector_count
             cls.point_size = n = linear.point_size
             cls.dof, cls.param_size = linear.dof + count * n, linear.param_size + count * n
             cls.matrix_size = n + count
+        if "_linear_group" in vars(cls):
+            cls.translation = vector_at(0, n)
         super().__init_subclass__()
-
-    @property
-    def translation(self) -> Array:
-        """The translations t, of shape `(*batch, n)`."""
-        return self.params[..., : self.point_size]
 
     def _compose(self, other: Self) -> Self:
         """(L, t) (M, u) = (L M, t + L u)"""
@@ -175,6 +176,11 @@ class Affine(Group, Generic[L]):
 
     # Layout
 
+    @classmethod
+    def _part_shapes(cls) -> list[Shape]:
+        vector = (cls.point_size,)
+        return [vector, (cls._linear_group.param_size,), *[vector] * (cls._vector_count - 1)]
+
     def _parts(self) -> tuple[L, list[Array]]:
         middle, vectors = self._split(self.params)
         return self._linear_group._of(middle), vectors
@@ -208,10 +214,13 @@ class Rigid(Affine[R]):
 
     __slots__ = ()
 
-    @property
-    def rotation(self) -> R:
-        """The rotations."""
-        return self._part(self._linear_group, self.point_size)
+    rotation: R
+    """The rotations."""
+
+    def __init_subclass__(cls) -> None:
+        if linear := vars(cls).get("_linear_group"):
+            cls.rotation = element_at(linear.point_size, linear)
+        super().__init_subclass__()
 
     @classmethod
     def from_parts(cls, rotation: R | None = None, translation: Array = None) -> Self:
@@ -220,4 +229,4 @@ class Rigid(Affine[R]):
         >>> SE3.from_parts(rotation=SO3.random(4), translation=[1, 2, 3]).shape
         (4,)
         """
-        return cls._assemble((translation, (cls.point_size,)), (rotation, cls._linear_group))
+        return cls._assemble(translation, cls._linear_group._as_part(rotation))

@@ -212,21 +212,32 @@ class Group(Manifold):
         return (cls._run.project if project else cls._run.from_matrix).make(matrix)
 
     @classmethod
-    def _assemble(cls, *parts: tuple[Any, Any]) -> Self:
-        """The element whose `params` are these parts, each with its group or shape. None is the identity's part."""
-        given, layout = [], []
-        for part, kind in parts:
-            layout.append((kind, part is not None))
+    def _part_shapes(cls) -> list[Shape]:
+        """The shape of each part that `_assemble` takes."""
+        cls._missing("_part_shapes")
+
+    @classmethod
+    def _as_part(cls, element: Self | None) -> Array:
+        """What `_assemble` takes for a part in this group."""
+        if type(element) is not cls:
+            return None if element is None else cls._refuse(element, "from_parts")
+        return element._data
+
+    @classmethod
+    def _assemble(cls, *parts: Array) -> Self:
+        """The element whose `params` are these arrays, end to end. None is the identity's part."""
+        given, there = [], []
+        for part in parts:
+            there.append(part is not None)
             if part is not None:
-                given.append(part if type(kind) is tuple else kind._same(part, "from_parts")._data)
-        return cls._assembler(tuple(layout)).make(*given) if given else cls.identity()
+                given.append(part)
+        return cls._assembler(*there).make(*given) if given else cls.identity()
 
     @classmethod
     @cache
-    def _assembler(cls, layout: tuple[tuple[Any, bool], ...]) -> Formula:
-        """The formula of `_assemble`. The layout has each part's group or shape, and whether it is given."""
-        shapes = [kind if isinstance(kind, tuple) else (kind.param_size,) for kind, _ in layout]
-        given = [k for k, (_, there) in enumerate(layout) if there]
+    def _assembler(cls, *there: bool) -> Formula:
+        """The formula of `_assemble`, for the parts that are there."""
+        shapes, given = cls._part_shapes(), np.flatnonzero(there)
 
         def join(*values: Array) -> Array:
             parts = np.split(cls._identity(), np.cumsum([math.prod(shape) for shape in shapes[:-1]], dtype=int))

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 M = TypeVar("M", bound="Manifold")
 
+_WHOLE = slice(None)
 _new = object.__new__
 _made: dict[Any, Any] = {}
 
@@ -209,13 +210,17 @@ class Manifold(metaclass=ManifoldType):
         >>> bool(SO3.from_quat([0, 0, 0, -1]).approx_equal(SO3.identity()))
         True
         """
-        return self._run.square_distance.call(self._data, self._same(other, "approx_equal")._data)[()] <= atol**2
+        if type(other) is not type(self):
+            self._refuse(other, "approx_equal")
+        return self._run.square_distance.call(self._data, other._data)[()] <= atol * atol
 
     @classmethod
     def _same(cls, other: Any, operation: str) -> Self:
-        if type(other) is not cls:
-            raise InputError(f"{cls.__name__}.{operation} got {type(other).__name__}; it needs {cls.__name__}")
-        return other
+        return other if type(other) is cls else cls._refuse(other, operation)
+
+    @classmethod
+    def _refuse(cls, other: Any, operation: str) -> NoReturn:
+        raise InputError(f"{cls.__name__}.{operation} got {type(other).__name__}; it needs {cls.__name__}")
 
     # The batch
 
@@ -225,14 +230,9 @@ class Manifold(metaclass=ManifoldType):
         data = self._data
         if type(data) is bytes:
             return np.frombuffer(data)
-        if type(data) is np.ndarray:
-            data.flags.writeable = False
+        if type(data) is np.ndarray and data.flags.writeable:
+            data.setflags(write=False)
         return data
-
-    def _part(self, kind: type[M], start: int) -> M:
-        """The elements of `kind` whose numbers lie in `params` from `start` on."""
-        data, stop = self._data, start + kind.param_size
-        return kind._of(data[8 * start : 8 * stop] if type(data) is bytes else self.params[..., start:stop])
 
     @property
     def shape(self) -> Shape:
@@ -269,7 +269,11 @@ class Manifold(metaclass=ManifoldType):
         >>> SO3.identity().broadcast_to((2, 3)).shape
         (2, 3)
         """
-        return self._of(namespace(self._data).broadcast_to(self.params, (*batch_shape(shape), self.param_size)))
+        data, batch = self._data, batch_shape(shape)
+        whole = (*batch, self.param_size)
+        if type(data) is bytes:
+            return self._of(np.ndarray(whole, float, data, 0, (0,) * len(batch) + (8,)))
+        return self._of(namespace(data).broadcast_to(data, whole))
 
     @classmethod
     def stack(cls, elements: Iterable[Self], axis: int = 0) -> Self:
@@ -306,11 +310,14 @@ class Manifold(metaclass=ManifoldType):
         return True
 
     def __getitem__(self, index: Any) -> Self:
-        if not self.shape and type(index) is int:
-            raise IndexError(f"a single {type(self).__name__} has no element {index}; its numbers are in .params")
-        if type(index) is np.ndarray and index.dtype.kind == "i" and type(self._data) is np.ndarray and self.shape:
-            return self._of(self._data.take(index, axis=0))  # several times faster than indexing
-        return self._of(self.params[(*index, slice(None)) if type(index) is tuple else (index, slice(None))])
+        data = self._data
+        if type(data) is bytes or data.ndim == 1:
+            if type(index) is int:
+                raise IndexError(f"a single {type(self).__name__} has no element {index}; its numbers are in .params")
+            data = self.params
+        elif type(index) is np.ndarray and type(data) is np.ndarray and index.dtype.kind == "i":
+            return self._of(data.take(index, 0))  # several times faster than indexing
+        return self._of(data[(*index, _WHOLE) if type(index) is tuple else (index, _WHOLE)])
 
     def __iter__(self) -> Iterator[Self]:
         return (self[i] for i in range(len(self)))
@@ -356,6 +363,8 @@ def dimension(n: Any, least: int, name: str) -> int:
 
 
 def batch_shape(shape: Any) -> Shape:
+    if type(shape) is int and shape >= 0:
+        return (shape,)
     lengths = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
     if not all(isinstance(length, int | np.integer) and length >= 0 for length in lengths):
         raise InputError(f"the batch shape is {shape!r}; it must be whole numbers from 0")

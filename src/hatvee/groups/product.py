@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import accumulate, pairwise
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -12,6 +12,7 @@ import numpy as np
 from hatvee.errors import InputError
 from hatvee.groups.group import ROUNDING, Group
 from hatvee.groups.manifold import Array, made_by
+from hatvee.groups.parts import element_at, vector_at
 from hatvee.groups.rn import Translation
 from hatvee.tracing import Shape
 
@@ -44,10 +45,10 @@ class Composite(Group):
         """
         if unknown := parts.keys() - cls.groups.keys():
             raise InputError(f"{cls.__name__} has no part {min(unknown)!r}; its parts are {', '.join(cls.groups)}")
-        given = [(parts.get(name), G) for name, G in cls.groups.items()]
-        return cls._assemble(
-            *((x, (G.dof,) if issubclass(G, Translation) and not isinstance(x, Group) else G) for x, G in given)
-        )
+        for name, part in parts.items():
+            if isinstance(part, Group) or not issubclass(cls.groups[name], Translation):
+                parts[name] = cls.groups[name]._as_part(part)
+        return cls._assemble(*map(parts.get, cls.groups))
 
     def _compose(self, other: Self) -> Self:
         return self._build(X @ Y for X, Y in zip(self._parts(), other._parts(), strict=True))
@@ -136,11 +137,15 @@ class Composite(Group):
     # Layout
 
     @classmethod
+    def _part_shapes(cls) -> list[Shape]:
+        return [(G.param_size,) for G in cls.groups.values()]
+
+    @classmethod
     def _build(cls, parts: Iterable[Group]) -> Self:
         return cls._of(np.concatenate([X.params for X in parts], axis=-1))
 
     def _parts(self) -> list[Group]:
-        return [self._part(G, place.start) for G, place in _places(self.groups, "param_size")]
+        return [G._of(self.params[..., place]) for G, place in _places(self.groups, "param_size")]
 
     @classmethod
     def _tangents(cls, tau: Array) -> list[tuple[type[Group], Array]]:
@@ -179,17 +184,15 @@ def _product(*items: tuple[str, type[Group]]) -> type[Composite]:
     members: dict[str, Any] = {
         "groups": MappingProxyType(groups),
         "slices": MappingProxyType({name: place for name, (_, place) in places}),
-        **{name: property(_getter(*part)) for name, part in parts},
+        **{name: _attribute(*part) for name, part in parts},
         **{size: sum(getattr(G, size) for G in groups.values()) for size in ("dof", "param_size", "matrix_size")},
     }
     name = f"Product({', '.join(f'{name}={group!r}' for name, group in items)})"
     return made_by(_product, items, Composite, name, **members)
 
 
-def _getter(group: type[Group], place: slice) -> Callable[[Group], Any]:
-    if issubclass(group, Translation):
-        return lambda x: x.params[..., place]
-    return lambda x: x._part(group, place.start)
+def _attribute(group: type[Group], place: slice) -> Any:
+    return vector_at(place.start, group.dof) if issubclass(group, Translation) else element_at(place.start, group)
 
 
 def _places(groups: Mapping[str, type[Group]], size: str) -> list[tuple[type[Group], slice]]:

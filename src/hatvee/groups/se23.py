@@ -10,6 +10,7 @@ from typing import Self
 
 from hatvee.groups.affine import Rigid
 from hatvee.groups.manifold import Array
+from hatvee.groups.parts import element_at, vector_at
 from hatvee.groups.se3 import SE3
 from hatvee.groups.so3 import SO3
 
@@ -24,6 +25,11 @@ class SE23(Rigid[SO3]):
     __slots__ = ()
     _linear_group, _vector_count = SO3, 2
 
+    pose: SE3 = element_at(0, SE3)
+    """The rotations and translations alone."""
+    velocity: Array = vector_at(SE3.param_size, 3)
+    """The velocities, in the same frame as the translations."""
+
     @classmethod
     def from_parts(cls, rotation: SO3 | None = None, translation: Array = None, velocity: Array = None) -> Self:
         """The states with these parts, which broadcast. A part left out is the identity's.
@@ -31,14 +37,4 @@ class SE23(Rigid[SO3]):
         >>> SE23.from_parts(velocity=[1, 0, 0]).translation
         array([0., 0., 0.])
         """
-        return cls._assemble((translation, (3,)), (rotation, SO3), (velocity, (3,)))
-
-    @property
-    def velocity(self) -> Array:
-        """The velocities, in the same frame as the translations."""
-        return self._parts()[1][1]
-
-    @property
-    def pose(self) -> SE3:
-        """The rotations and translations alone."""
-        return self._part(SE3, 0)
+        return cls._assemble(translation, SO3._as_part(rotation), velocity)

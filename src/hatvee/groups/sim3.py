@@ -13,6 +13,7 @@ import numpy as np
 from hatvee.groups import series
 from hatvee.groups.affine import Affine
 from hatvee.groups.manifold import Array
+from hatvee.groups.parts import element_at
 from hatvee.groups.rotation import Linear
 from hatvee.groups.so3 import SO3
 from hatvee.tracing import Shape
@@ -144,6 +145,9 @@ class Sim3(Affine[ScaledRotation]):
     __slots__ = ()
     _linear_group = ScaledRotation
 
+    rotation: SO3 = element_at(3, SO3)
+    """The rotations."""
+
     @classmethod
     def from_parts(cls, rotation: SO3 | None = None, translation: Array = None, scale: Array = None) -> Self:
         """The similarities with these parts, which broadcast. A part left out is the identity's.
@@ -151,12 +155,11 @@ class Sim3(Affine[ScaledRotation]):
         >>> Sim3.from_parts(scale=[1, 2, 3]).shape
         (3,)
         """
-        return cls._assemble((translation, (3,)), (rotation, SO3), (scale, ()))
+        return cls._assemble(translation, SO3._as_part(rotation), scale)
 
-    @property
-    def rotation(self) -> SO3:
-        """The rotations."""
-        return self._part(SO3, self.point_size)
+    @classmethod
+    def _part_shapes(cls) -> list[Shape]:
+        return [(3,), (SO3.param_size,), ()]
 
     @property
     def scale(self) -> Array:
