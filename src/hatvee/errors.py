@@ -48,7 +48,12 @@ class SingularError(HatveeError, ArithmeticError):
     """
 
 
-# The parts of a message about one item of a batch
+# Checks on a batch, and the parts of a message about one of its items
+
+
+def every(holds: np.ndarray | np.generic) -> bool:
+    """Whether booleans are all true. On a short array, `all` takes twenty times as long."""
+    return 0 not in holds.tobytes("A")
 
 
 def first_index(wrong: Any) -> tuple[int, ...]:
@@ -67,7 +72,7 @@ def shown(value: Any) -> str:
 
 def require(holds: Any, values: Any, name: str, rule: str) -> None:
     """Refuse the first of a batch of values for which a rule does not hold. Only NumPy's can be looked at."""
-    if isinstance(holds, np.ndarray | np.generic) and not holds.all():
+    if isinstance(holds, np.ndarray | np.generic) and not every(holds):
         refuse(holds, values, name, rule)
 
 
@@ -78,5 +83,5 @@ def refuse(holds: Any, values: Any, name: str, rule: str) -> NoReturn:
 
 def require_finite(values: Any, rank: int, name: str) -> None:
     """`rank` is the number of axes of one item."""
-    if type(values) is np.ndarray and not np.isfinite(values).all():
+    if type(values) is np.ndarray and not every(np.isfinite(values)):
         refuse(np.isfinite(values).all(tuple(range(-rank, 0))), values, name, "every number must be finite")

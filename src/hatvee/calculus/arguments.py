@@ -55,6 +55,8 @@ def flatten(value: Any, arrays: list[Any]) -> Layout:
     if kind is float:
         arrays.append(value)
         return ARRAY, ()
+    if kind is str:
+        return STATIC, value
     if isinstance(value, Manifold):
         data = value._data
         arrays.append(data)

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from hatvee.errors import InputError, first_index
+from hatvee.errors import InputError, every, first_index
 from hatvee.groups.group import ROUNDING, Group
 from hatvee.groups.manifold import Array, array
 from hatvee.groups.projection import nearest
@@ -79,7 +79,7 @@ class Rotation(Linear):
         if a.ndim > 2 or b.ndim > 2:
             broadcast([a.shape[:-2], b.shape[:-2], () if weights is None else weights.shape[:-1]])
         for key, x in given.items():
-            if type(x) is np.ndarray and not np.isfinite(x).all():
+            if type(x) is np.ndarray and not every(np.isfinite(x)):
                 index = first_index(~np.isfinite(x))
                 raise InputError(f"{name} got {x[index]} in {key} at index {index}; every number must be finite")
         return cls.from_matrix((a.mT if weights is None else a.mT * weights[..., None, :]) @ b, project=True)

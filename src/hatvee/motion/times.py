@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hatvee.errors import InputError, first_index, place
+from hatvee.errors import InputError, every, first_index, place
 from hatvee.formats.stamps import MAX_NANOSECONDS
 from hatvee.tracing import Formula, as_array, step
 from hatvee.tracing.conversion import FLOAT64
@@ -27,7 +27,7 @@ def reals(value: Any, name: str) -> np.ndarray:
 def floats(value: Any, name: str) -> np.ndarray:
     """An argument as a float64 NumPy array of finite numbers."""
     array = reals(value, name)
-    if not _all(finite := np.isfinite(array)):
+    if not every(finite := np.isfinite(array)):
         raise InputError(f"{name} has {_first(array, ~finite)}; every number must be finite")
     return array
 
@@ -45,7 +45,7 @@ def number(value: Any, name: str, positive: bool = False) -> float:
 def seconds(value: Any, name: str) -> np.ndarray:
     """An argument as a row of one or more times."""
     times = reals(value, name)
-    if not _all(near := abs(times) <= MAX_SECONDS) or times.ndim != 1 or not times.size:
+    if not every(near := abs(times) <= MAX_SECONDS) or times.ndim != 1 or not times.size:
         floats(times, name)
         if times.ndim != 1 or not times.size:
             raise InputError(f"{name} has shape {times.shape}; it must have shape (n,), with n > 0")
@@ -58,7 +58,7 @@ def ordered_seconds(value: Any, name: str, strict: bool) -> np.ndarray:
     times = reals(value, name)
     if times.ndim != 1 or not times.size or not (times.item(0) >= -MAX_SECONDS and times.item(-1) <= MAX_SECONDS):
         seconds(times, name)
-    if not _all(onward := times[1:] > times[:-1] if strict else times[1:] >= times[:-1]):
+    if not every(onward := times[1:] > times[:-1] if strict else times[1:] >= times[:-1]):
         seconds(times, name)
         k, rule = onward.argmin(), "increase" if strict else "not decrease"
         raise InputError(f"{name} goes from {times[k]} to {times[k + 1]} at index {k + 1}; it must {rule}")
@@ -66,7 +66,7 @@ def ordered_seconds(value: Any, name: str, strict: bool) -> np.ndarray:
 
 
 def in_order(values: np.ndarray) -> bool:
-    return _all(values[1:] >= values[:-1])
+    return every(values[1:] >= values[:-1])
 
 
 def require_inside(t: np.ndarray, start: float, end: float, name: str) -> None:
@@ -79,7 +79,7 @@ def require_inside(t: np.ndarray, start: float, end: float, name: str) -> None:
         )
     slack = math.ulp(size)
     inside = (t >= np.float64(start - slack)) & (t <= np.float64(end + slack))
-    if not _all(inside):
+    if not every(inside):
         raise InputError(
             f"{name} got the time {_first(t, ~inside)}; it must be from {start} to {end}, since nothing is extrapolated"
         )
@@ -100,11 +100,6 @@ def to_stamps(times: np.ndarray) -> np.ndarray:
 def lookup(rows: Callable[[np.ndarray], np.ndarray], size: int) -> Formula:
     """`rows(t)`, of shape `(*t.shape, size)`, for a traced t. It runs at every evaluation, and is flat in t."""
     return Formula(lambda t: step(rows, (size,), t), (), name="lookup", pullback=lambda c, row, t: (np.zeros_like(t),))
-
-
-def _all(holds: np.ndarray) -> bool:
-    """On a short array this takes a third of the time of `all`."""
-    return np.count_nonzero(holds) == holds.size
 
 
 def _first(array: np.ndarray, chosen: np.ndarray) -> str:

@@ -26,6 +26,8 @@ def common_dtype(values: Sequence[Any]) -> np.dtype:
 def as_array(value: Any, name: str) -> Any:
     """A traced value, a tensor, a Python float, or a NumPy array of float32 or float64."""
     kind = type(value)
+    if kind is np.ndarray and value.dtype is FLOAT64:
+        return value
     if kind is Traced or kind is float or (kind is not list and libraries.find([value])):
         return value
     if kind is bytes:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias, TypeVar, overload
 
 import numpy as np
@@ -11,14 +12,14 @@ import numpy as np
 from hatvee.calculus import Matrix, Vector, jit
 from hatvee.calculus.arguments import ARRAY
 from hatvee.errors import InputError, require
-from hatvee.groups import SE3, SO3, Array, Group, Manifold, Side
+from hatvee.groups import SE3, SO3, Array, Group, Manifold, Rn, Side
 from hatvee.groups.manifold import M, array, batch_shape, is_right
-from hatvee.tracing import Shape, namespace
+from hatvee.tracing import Formula, Shape, namespace
 from hatvee.uncertainty import conventions
 from hatvee.uncertainty.matrices import congruence, covariance, regular, square_root, whitener
 from hatvee.uncertainty.means import moments
 from hatvee.uncertainty.normal import standard_normal
-from hatvee.uncertainty.points import describe, dof, like, minus, numbers, plus, point, require_numpy
+from hatvee.uncertainty.points import describe, dof, like, numbers, plus, point, require_numpy
 
 if TYPE_CHECKING:
     from hatvee.groups.manifold import Rng
@@ -144,7 +145,7 @@ class Gaussian(Generic[T]):
         >>> float(hv.Gaussian([0, 0], 4).mahalanobis([6, 8]))
         5.0
         """
-        return _distance(self._comparable(x), self.mean, self._whitener(), self.side)
+        return self._measured(_distance, x)
 
     def log_density(self, x: T) -> Array:
         """log N(τ; 0, Σ), where τ = x ⊖ X̄: the density in the tangent space on this side.
@@ -152,7 +153,7 @@ class Gaussian(Generic[T]):
         >>> float(hv.Gaussian([0.0], 1).log_density([0.0]).round(4))
         -0.9189
         """
-        return _log_density(self._comparable(x), self.mean, self._whitener(), self.side)
+        return self._measured(_log_density, x)
 
     def _whitener(self) -> Array:
         W = getattr(self, "_white", None)
@@ -163,11 +164,13 @@ class Gaussian(Generic[T]):
                 self._white = W
         return W
 
-    def _comparable(self, x: Any) -> Any:
-        x = x if isinstance(x, Manifold) else point(x, "the point")
-        if describe(x) != describe(self.mean):
+    def _measured(self, measure: Callable[[Array, Array], Array], x: Any) -> Array:
+        kind, shape, side = self._form
+        x = x if type(x) is kind else point(x, "the point")
+        found, data = (type(x), x._data) if isinstance(x, Manifold) else (ARRAY, x)
+        if found is not kind or (kind is ARRAY and x.shape[-1] != shape[-1]):
             raise InputError(f"a Gaussian on {describe(self.mean)} cannot be compared with {describe(x)}")
-        return x
+        return _measure(measure, kind, shape[-1], side).call(data, self._data, self._whitener())[()]
 
     # Other conventions
 
@@ -327,8 +330,8 @@ def _converted(X: Any, J: Array, cov: Any) -> Gaussian[Any]:
 
 
 def _frozen(value: Array) -> Array:
-    if type(value) is np.ndarray:
-        value.flags.writeable = False
+    if type(value) is np.ndarray and value.flags.writeable:
+        value.setflags(write=False)
     return value
 
 
@@ -337,12 +340,21 @@ def _drawn(mean: Vector, root: Matrix, normal: Vector, side: Side) -> Any:
     return plus(mean, root @ normal, side)
 
 
-@jit
-def _distance(x: Vector, mean: Vector, W: Matrix, side: Side) -> Array:
-    return np.linalg.norm(W @ minus(x, mean, side))
+@cache
+def _measure(measure: Callable[[Array, Array], Array], kind: Any, size: int, side: Side) -> Formula:
+    """`measure(τ, W)`, as a formula of x, the mean and the whitener."""
+    M = Rn(size) if kind is ARRAY else kind
+
+    def measured(x: Array, mean: Array, W: Array) -> Array:
+        return measure(M._of(x).minus(M._of(mean), side), W)
+
+    return Formula(measured, (size,), (size,), (M.dof, M.dof), name="a Gaussian's distance to points")
 
 
-@jit
-def _log_density(x: Vector, mean: Vector, W: Matrix, side: Side) -> Array:
-    white = W @ minus(x, mean, side)
+def _distance(tau: Array, W: Array) -> Array:
+    return np.linalg.norm(W @ tau)
+
+
+def _log_density(tau: Array, W: Array) -> Array:
+    white = W @ tau
     return np.sum(np.log(np.diag(W))) - (white @ white + len(W) * math.log(2 * math.pi)) / 2

@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 
 from hatvee.groups import Array, Group, Manifold
-from hatvee.tracing import Sum, constant, finite_only
+from hatvee.tracing import Sum, constant, finite_only, formula
 from hatvee.uncertainty.matrices import symmetric
 from hatvee.uncertainty.points import advance, settle
 
 _CANDIDATES = 8  # samples that compete to be the start
-_SUBSAMPLE = 2**12  # of many samples, these give the start
+_MANY = 2**12  # samples, from which the start is the mean of 4√n of them
+_BLOCK = 16  # weights that one lane of a kernel adds up
 _NEWTON_DOF = 9  # above this the slope costs more than the passes that it saves
 _NEWTON_NUMBERS = 2**13  # likewise in a batch of means, whose terms are stored before they are summed
 
 _EVENLY = (np.arange(_CANDIDATES) + 0.5) / _CANDIDATES  # quantiles of the weights
-_SCATTERED = np.sort(np.arange(_SUBSAMPLE) * (math.sqrt(5) - 1) / 2 % 1)  # in step with no period of the samples
 _FIRST, _SECOND = np.triu_indices(_CANDIDATES, 1)  # of each pair of candidates
 _IN_PAIR = np.eye(_CANDIDATES)[_FIRST] + np.eye(_CANDIDATES)[_SECOND]
 
@@ -55,8 +55,8 @@ class _Karcher:
 
     def _start(self, samples: np.ndarray, weights: np.ndarray | None) -> Any:
         """The most central of a few samples, since a start at an outlier could end in a local minimum."""
-        if samples.ndim == 2 and len(samples) >= 8 * _SUBSAMPLE:  # their mean saves a pass over the whole
-            return self.mean(samples.take(_at_quantiles(weights, len(samples), _SCATTERED), 0), None)
+        if samples.ndim == 2 and len(samples) >= _MANY:  # that saves a pass over the whole
+            return self.mean(samples.take(_at_quantiles(weights, len(samples), _scattered(len(samples))), 0), None)
         few = samples.take(_evenly(len(samples)) if weights is None else _at_quantiles(weights, len(samples)), 0)
         distances = self._distance.call(few.take(_FIRST, 0), few.take(_SECOND, 0))
         if samples.ndim == 2:
@@ -77,11 +77,12 @@ class _Karcher:
 def _newton(G: type[Group], b: Array, moment: Array) -> Array:
     """Newton's step, if it is so near the plain step b that it goes downhill too.
 
-    The slope of -b is Σ wᵢ Jl⁻¹(τᵢ) ≈ I - ad(b)/2 + Σ wᵢ ad(τᵢ)²/12, and the last sum is linear in the moment.
+    The slope of -b is Σ wᵢ Jl⁻¹(τᵢ) ≈ I - ad(b)/2 + S/12 - Σ wᵢ ad(τᵢ)⁴/720, where S = Σ wᵢ ad(τᵢ)² is linear
+    in the moment. The last sum is taken as 5S²/2, which it is for rotations in a round Gaussian.
     """
     I = np.eye(G.dof)
-    squares = np.sum(G.ad(moment) @ G.ad(constant(I)), axis=0)
-    delta = np.linalg.solve(I - G.ad(b) / 2 + squares / 12, b)
+    S = np.sum(G.ad(moment) @ G.ad(constant(I)), axis=0)
+    delta = np.linalg.solve(I - G.ad(b) / 2 + S / 12 - S @ S / 288, b)
     return np.where(np.sum((delta - b) ** 2) <= b @ b / 2, delta, b)
 
 
@@ -89,13 +90,36 @@ def _at_quantiles(weights: np.ndarray | None, count: int, quantiles: np.ndarray 
     """The indices of the samples at these quantiles of the weights."""
     if weights is None:
         return (quantiles * count).astype(np.intp)
-    total = (weights.reshape(count, -1).sum(1) if weights.ndim > 1 else weights).cumsum(dtype=float)
-    return total.searchsorted(quantiles * total[-1])
+    return _running_sum(weights.reshape(count, -1).mean(1) if weights.ndim > 1 else weights).searchsorted(quantiles)
+
+
+def _running_sum(values: np.ndarray) -> np.ndarray:
+    """As `cumsum`, in which each addition waits for the one before. Here the blocks go side by side."""
+    padded = np.zeros((len(values) // _BLOCK + 1) * _BLOCK)
+    padded[: len(values)] = values
+    blocks = padded.reshape(-1, _BLOCK)
+    return _within.call(blocks, np.add.accumulate(_whole.call(blocks))).ravel()
+
+
+@formula((_BLOCK,))
+def _whole(block: Array) -> Array:
+    return np.sum(block)
+
+
+@formula((_BLOCK,), ())
+def _within(block: Array, end: Array) -> Array:
+    return end - np.sum(block) + np.cumsum(block)
 
 
 @lru_cache(maxsize=256)
 def _evenly(count: int) -> np.ndarray:
     return _at_quantiles(None, count)
+
+
+@lru_cache(maxsize=256)
+def _scattered(count: int) -> np.ndarray:
+    """Quantiles that are in step with no period of the samples."""
+    return np.sort(np.arange(4 * math.isqrt(count)) * (math.sqrt(5) - 1) / 2 % 1)
 
 
 @cache

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hatvee.calculus import Matrix, jit
-from hatvee.errors import InputError, require
+from hatvee.errors import InputError, every, require
 from hatvee.groups import Array
 from hatvee.groups.manifold import array
 from hatvee.tracing import Shape, Traced, step
@@ -127,7 +127,7 @@ def covariance(value: Any, n: int, name: str) -> Array:
     check_shape(tuple(given.shape), n, name)
     given = as_matrix(given, n)
     holds = conditions(given)
-    if type(holds) is np.ndarray and not holds.all():
+    if type(holds) is np.ndarray and not every(holds > 0):
         for k, rule in enumerate(_RULES):
             require(holds[..., k] > 0, given, name, rule)
     return _symmetric(given)

@@ -9,8 +9,8 @@ import numpy as np
 
 from hatvee.errors import InputError, refuse, require, require_finite
 from hatvee.groups import Array, Manifold, Side
-from hatvee.groups.manifold import M, array
-from hatvee.tracing import Formula, Sum
+from hatvee.groups.manifold import M
+from hatvee.tracing import Formula, Sum, as_array
 from hatvee.uncertainty.karcher import karcher_mean
 from hatvee.uncertainty.points import batch_axis, like, minus, numbers, point, require_numpy
 
@@ -34,7 +34,7 @@ def mean(samples: Any, weights: Array = None, axis: int = 0) -> Any:
 def moments(samples: Any, weights: Array, axis: int, side: Side) -> tuple[Any, Array]:
     """The mean, and the unbiased covariance Σ wᵢ τᵢ τᵢᵀ / (1 - Σ wᵢ²)."""
     X, given = _weighted(samples, weights, axis)
-    w = np.full(_column(numbers(X)), 1 / len(X), X.dtype) if given is None else given
+    w = _equal(len(X), X.dtype).reshape(_column(numbers(X))) if given is None else given
     count = np.count_nonzero(w, axis=0)
     require(count > 1, count, "the number of samples that have weight", "a covariance needs at least 2")
     centre = _mean(X, given)
@@ -45,7 +45,7 @@ def moments(samples: Any, weights: Array, axis: int, side: Side) -> tuple[Any, A
 def _weighted(samples: Any, weights: Array, axis: int) -> tuple[Any, np.ndarray | None]:
     """The samples along the first axis, and weights that sum to 1 along it, or None if none are given."""
     X = samples if isinstance(samples, Manifold) else point(samples, "the sample")
-    params = numbers(X)
+    params = X if type(X) is np.ndarray else numbers(X)
     require_numpy(params, "the mean")
     batch = params.shape[:-1]
     axis = batch_axis(axis, batch, "the samples")
@@ -53,19 +53,31 @@ def _weighted(samples: Any, weights: Array, axis: int) -> tuple[Any, np.ndarray 
     if weights is None:
         return X, None
 
-    w = np.asarray(array(weights, "the weights"), np.float64)  # a long sum in float32 would be off by a part in 10⁴
+    w = np.asarray(as_array(weights, "the weights"), np.float64)  # in float32 a long sum is off by a part in 10⁴
     if w.shape not in ((batch[axis],), batch):
         raise InputError(f"the weights have shape {w.shape}; they need one for each sample, as in {(batch[axis],)}")
-    given, w = w, np.moveaxis(w, axis, 0) if w.ndim > 1 else w
-    total = _total.call(w)[()]
-    if np.count_nonzero(usable := (total > 0) & (total < np.inf)) < total.size:
-        require((given >= 0) & (given < np.inf), given, "the weight", "it must be finite and not negative")
-        refuse(usable, total, "the sum of the weights", "it must be positive and finite")
-    w = (w / total).astype(params.dtype, copy=False)
+    w = _shares(w, axis).astype(params.dtype, copy=False)
     return X, w if w.ndim == len(batch) else w.reshape(_column(numbers(X)))
 
 
+def _shares(weights: np.ndarray, axis: int) -> np.ndarray:
+    """The weights over their sum, with that axis first."""
+    w = np.moveaxis(weights, axis, 0) if weights.ndim > 1 else weights
+    total = _total.call(w)
+    if np.count_nonzero(usable := _usable.call(total)) < total.size:
+        require((weights >= 0) & (weights < np.inf), weights, "the weight", "it must be finite and not negative")
+        refuse(usable, total, "the sum of the weights", "it must be positive and finite")
+    return w / total
+
+
 _total = Sum(Formula(lambda weight: np.where(weight >= 0, weight, np.nan), ()), varying=1)  # NaN if one is negative
+_usable = Formula(lambda total: np.where((total > 0) & (total < np.inf), 1.0, 0.0), ())
+
+
+def _equal(count: int, dtype: np.dtype) -> np.ndarray:
+    shares = np.empty(count, dtype)  # `full` takes longer than a short mean
+    shares.fill(1 / count)
+    return shares
 
 
 def _column(params: np.ndarray) -> tuple[int, ...]:
@@ -75,8 +87,8 @@ def _column(params: np.ndarray) -> tuple[int, ...]:
 
 def _mean(X: Any, w: np.ndarray | None) -> Any:
     if type(X) is np.ndarray:
-        w = np.full(len(X), 1 / len(X), X.dtype) if w is None else w
-        return w @ X if X.ndim == 2 else np.einsum("i...,i...j->...j", w, X)
+        w = _equal(len(X), X.dtype) if w is None else w
+        return w.dot(X) if X.ndim == 2 else np.einsum("i...,i...j->...j", w, X)
     try:
         return X._of(karcher_mean(type(X), X._data, w))
     except InputError:

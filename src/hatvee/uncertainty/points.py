@@ -13,19 +13,23 @@ from hatvee.groups.manifold import array
 from hatvee.tracing import Shape
 
 _MAX_ITERATIONS = 1000
+_WHOLE = int, np.integer
 
 
 def point(value: Any, name: str) -> Any:
     """A user's elements, a list of them, or vectors, checked. A number is a vector of length 1."""
-    if isinstance(value, list | tuple) and value and isinstance(value[0], Manifold):
-        value = type(value[0]).stack(value)
-    if not isinstance(value, Manifold):
-        value = array(value, name)
-        value = value if value.ndim else value[None]
-        if not value.shape[-1]:
-            raise InputError(f"{name} has shape {value.shape}; a vector needs at least one number")
-    require_finite(numbers(value), 1, name)
-    return value
+    if type(value) is not np.ndarray:
+        if isinstance(value, list | tuple) and value and isinstance(value[0], Manifold):
+            value = type(value[0]).stack(value)
+        if isinstance(value, Manifold):
+            require_finite(value.params, 1, name)
+            return value
+    vectors = array(value, name)
+    vectors = vectors if vectors.ndim else vectors[None]
+    if not vectors.shape[-1]:
+        raise InputError(f"{name} has shape {vectors.shape}; a vector needs at least one number")
+    require_finite(vectors, 1, name)
+    return vectors
 
 
 def numbers(x: Any) -> Array:
@@ -34,7 +38,7 @@ def numbers(x: Any) -> Array:
 
 def batch_axis(axis: Any, batch: Shape, name: str) -> int:
     """The axis to reduce, counted from the front."""
-    if not isinstance(axis, (int, np.integer)) or not -len(batch) <= axis < len(batch) or not batch[axis]:
+    if not isinstance(axis, _WHOLE) or not -len(batch) <= axis < len(batch) or not batch[axis]:
         hint = "" if batch else ", and an array's last axis is the vector"
         raise InputError(f"{name} have batch shape {batch}; there must be at least one along axis {axis}{hint}")
     return int(axis) % len(batch)
