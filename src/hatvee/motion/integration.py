@@ -49,13 +49,13 @@ def integrate(X0: G, velocities: Array, dt: Array, side: Side = "right") -> G:
     group = group_of(X0, "X0")
     step, scan = _integrator(group, is_right(side))
     velocities = velocities if type(velocities) is np.ndarray else array(velocities, "integrate")
-    shape, dt = velocities.shape, as_array(dt, "integrate")
+    shape, dt = velocities.shape, dt if type(dt) is float else as_array(dt, "integrate")
     if len(shape) < 2 or shape[-1] != group.dof:
         raise InputError(
             f"the velocities have shape {tuple(shape)}; for {group} it must be (n, {group.dof}), "
             f"or (n, *batch, {group.dof})"
         )
-    count, own = shape[0], tuple(shape[1:-1])
+    count, own = shape[0], shape[1:-1]
     if type(dt) is not float and dt.shape:
         if dt.shape != (count,):
             raise InputError(
@@ -69,7 +69,7 @@ def integrate(X0: G, velocities: Array, dt: Array, side: Side = "right") -> G:
         batch = np.broadcast_shapes(X0.shape, own)
     except ValueError:
         raise InputError(
-            f"X0 has the batch shape {X0.shape} and the velocities {own}; these must broadcast, "
+            f"X0 has the batch shape {X0.shape} and the velocities {tuple(own)}; these must broadcast, "
             "and time is the velocities' first axis"
         ) from None
     width, steps = math.prod(batch), group._of(step.call(velocities, dt))

@@ -6,15 +6,18 @@ the product of all before it. That is two products an item, all vectorised, and 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from functools import lru_cache
 from itertools import accumulate
 
 import numpy as np
 
 from hatvee.groups.manifold import Array
-from hatvee.tracing import Formula, as_array, namespace
+from hatvee.tracing import Formula, Shape, as_array, namespace
 
 NUMBERS = 128  # in a block: longer ones make fewer levels, and take longer to compile
+_FEW = 512  # items, for which a kept index pads faster than joining does
 
 
 class Scan:
@@ -26,28 +29,36 @@ class Scan:
 
         self._length = length = max(NUMBERS // size, 4)
         self._running = Formula(running, (size,), (length - 1, size), name="scan")
-        self._padded = {count: np.arange(length - 1) % count for count in range(1, length)}
 
     def __call__(self, start: Array, items: Array) -> Array:
-        """start, start·a₁, start·a₁·a₂, ...: shape `(*batch, n + 1, size)`, for items `(*batch, n, size)`.
-
-        The last block is filled up with the first items again, and their products are dropped.
-        """
-        count, length = items.shape[-2], self._length
+        """start, start·a₁, start·a₁·a₂, ...: shape `(*batch, n + 1, size)`, for items `(*batch, n, size)`."""
+        count, length, running = items.shape[-2], self._length, self._running.call
         if not count:
             return as_array(start, "scan")[..., None, :]
         if count < length:
-            index = self._padded[count]
-            block = items.take(index, -2) if type(items) is np.ndarray else items[..., index, :]
-            return self._running.call(start, block)[..., : count + 1, :]
+            return running(start, _padded(items, length - 1))[..., : count + 1, :]
         if count < 2 * length - 1:  # too few blocks to gain by their totals
-            head = self._running.call(start, items[..., : length - 1, :])
-            rest = self(head[..., -1, :], items[..., length - 1 :, :])
-            return namespace(head).concatenate([head[..., :-1, :], rest], -2)
-        *batch, _, size = items.shape
-        blocks = count // length + 1
-        padding = items[..., : blocks * length - count, :]
-        items = namespace(items).concatenate([items, padding], -2).reshape((*batch, blocks, length, size))
-        starts = self(start, self._running.call(items[..., :-1, 0, :], items[..., :-1, 1:, :])[..., -1, :])
-        products = self._running.call(starts, items[..., :-1, :])
-        return products.reshape((*batch, blocks * length, size))[..., : count + 1, :]
+            items = _padded(items, 2, length - 1)
+            head = running(start, items[..., 0, :, :])
+            rest = running(head[..., -1, :], items[..., 1, :, :])[..., 1 : count + 2 - length, :]
+            return namespace(head).concatenate([head, rest], -2)
+        items = _padded(items, count // length + 1, length)
+        totals = running(items[..., :-1, 0, :], items[..., :-1, 1:, :])[..., -1, :]
+        products = running(self(start, totals), items[..., :-1, :])
+        shape = products.shape
+        return products.reshape((*shape[:-3], shape[-3] * length, shape[-1]))[..., : count + 1, :]
+
+
+def _padded(items: Array, *shape: int) -> Array:
+    """The items in blocks of this shape, filled up with the first ones again. Their products will be dropped."""
+    count = items.shape[-2]
+    if count <= _FEW:
+        index = _wrapped(count, shape)
+        return items.take(index, -2) if type(items) is np.ndarray else items[..., index, :]
+    whole = namespace(items).concatenate([items, items[..., : math.prod(shape) - count, :]], -2)
+    return whole.reshape((*items.shape[:-2], *shape, items.shape[-1]))
+
+
+@lru_cache(maxsize=256)
+def _wrapped(count: int, shape: Shape) -> np.ndarray:
+    return np.arange(math.prod(shape)).reshape(shape) % count
