@@ -2,7 +2,7 @@
 
 import errno
 import os
-import shutil
+import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
@@ -25,32 +25,39 @@ def atomic_write(path: FilePath) -> Iterator[BinaryIO]:
     'whole'
     """
     try:
-        names_folder = not os.path.basename(path)
-        if names_folder or (os.path.exists(path) and not os.path.isfile(path)):
-            with open(path, "wb") as file:  # a pipe or a device cannot be replaced; a folder fails here
-                yield file
-        else:
-            with _replacing(os.path.realpath(path)) as file:
-                yield file
+        mode = _mode(path)
+        is_plain = os.path.basename(path) and (not mode or stat.S_ISREG(mode))
+        # A pipe or a device cannot be replaced, and a folder fails to open.
+        with _replacing(path, mode) if is_plain else open(path, "wb") as file:
+            yield file
     except OSError as error:
         raise refusal(path, None, f"cannot be written: {error.strerror or error}") from error
 
 
 @contextmanager
-def _replacing(target: str) -> Iterator[BinaryIO]:
-    exists = os.path.exists(target)
-    if exists and not os.access(target, os.W_OK):
+def _replacing(path: FilePath, mode: int) -> Iterator[BinaryIO]:
+    if mode and not os.access(path, os.W_OK):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+    target = os.path.realpath(path)
     temporary = os.path.join(os.path.dirname(target), f".hatvee-{os.urandom(8).hex()}.tmp")
     try:
         with open(temporary, "xb") as file:
-            if exists:
-                shutil.copymode(target, temporary)
+            if mode:
+                os.chmod(temporary, stat.S_IMODE(mode))
             yield file
         os.replace(temporary, target)
-    finally:
+    except BaseException:
         with suppress(FileNotFoundError):
             os.unlink(temporary)
+        raise
+
+
+def _mode(path: FilePath) -> int:
+    """The file's type and permissions, or 0 if there is none."""
+    try:
+        return os.stat(path).st_mode
+    except FileNotFoundError:
+        return 0
 
 
 def write_text(path: FilePath, *parts: Iterable[str]) -> None:

@@ -8,7 +8,10 @@ import numpy as np
 DIGITS_TO_NANOSECONDS = {"s": 9, "ms": 6, "us": 3, "ns": 0}
 MAX_NANOSECONDS = 9.2e18  # just inside int64: 291 years either side of 1970
 
-_POWERS = np.array([0, *(10**k for k in range(19)), 0])  # 10ᵏ for k from -1 to 19, where it is whole and fits
+_MARKS = np.frombuffer(b" e.", np.uint8)[:, None, None]  # the end, the exponent and the point, with bit 5 set
+
+# The nanoseconds of each digit at each power of ten from -2 to 19. The first decimal rounds.
+_WORTH = np.array([[0] * 10, [0] * 5 + [1] * 5, *(10**k * np.arange(10) for k in range(19)), [0] * 10])
 
 
 def parse_stamps(text: np.ndarray, unit: str) -> np.ndarray:
@@ -17,8 +20,9 @@ def parse_stamps(text: np.ndarray, unit: str) -> np.ndarray:
     place = np.arange(len(characters), dtype=np.int16)[:, None]
     digits = characters - ord("0")
     digits *= digits < 10
-    end, mark = _first(characters == 0, place), _first(characters > ord("9"), place)  # the exponent's e
-    point = np.minimum(_first(characters == ord("."), place), np.minimum(mark, end))
+    to_go = (((characters | 32) == _MARKS) * (len(place) - place)).max(axis=1)
+    end, mark, point = len(place) - to_go  # the first place of each, or else the one past the last
+    point = np.minimum(point, np.minimum(mark, end))
     power = point + DIGITS_TO_NANOSECONDS[unit] - place - (place < point)  # of ten, at each digit
     if (first := mark.min()) < len(place):
         tail, after = slice(first, None), place[first:] > mark
@@ -26,14 +30,8 @@ def parse_stamps(text: np.ndarray, unit: str) -> np.ndarray:
         power += np.where((after & (characters[tail] == ord("-"))).any(axis=0), -size, size)
         digits[tail] *= ~after
 
-    total = np.einsum("ij,ij->j", _POWERS.take(power + 1, mode="clip"), digits)
-    total += ((power == -1) & (digits >= 5)).any(axis=0)
-    return np.where(characters[0] == ord("-"), -total, total)
-
-
-def _first(marked: np.ndarray, place: np.ndarray) -> np.ndarray:
-    """The first marked place in each column, or else the one past its end."""
-    return len(place) - (marked * (len(place) - place)).max(axis=0)
+    total = _WORTH.take(10 * power + 20 + digits, mode="clip").sum(axis=0)
+    return np.negative(total, out=total, where=characters[0] == ord("-"))
 
 
 def format_seconds(stamps: np.ndarray) -> np.ndarray:

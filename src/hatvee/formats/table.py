@@ -124,7 +124,7 @@ def _rule(layout: Layout) -> str:
 
 def _stamps(rows: Lines, rounded: np.ndarray, unit: str, delimiter: str | None) -> np.ndarray:
     def refuse(bad: np.ndarray, cause: str) -> None:
-        if bad.any():
+        if np.count_nonzero(bad):
             row = bad.argmax()
             raise rows.refusal(row, f"the stamp {inert(rows.text[row].lstrip().split(delimiter)[0])} {cause}")
 
@@ -136,6 +136,7 @@ def _stamps(rows: Lines, rounded: np.ndarray, unit: str, delimiter: str | None) 
     if unit == "ns":
         refuse(rounded != np.rint(rounded), "is not a whole number of nanoseconds; TUM files count seconds")
     text = [row.split(delimiter, 1)[0].strip() for row in rows.text]
-    lengths = np.fromiter(map(len, text), int, len(text))
-    refuse(lengths > MAX_STAMP, f"is longer than {MAX_STAMP} characters")
-    return parse_stamps(np.array(text, f"S{lengths.max()}"), unit)
+    longest = max(map(len, text))
+    if longest > MAX_STAMP:
+        refuse(np.fromiter(map(len, text), int) > MAX_STAMP, f"is longer than {MAX_STAMP} characters")
+    return parse_stamps(np.array(text, f"S{longest}"), unit)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hatvee.errors import InputError, LimitError
+from hatvee.errors import InputError, LimitError, every
 
 FilePath = str | os.PathLike[str]
 
@@ -106,7 +106,7 @@ class Lines:
             table = _load(self.text, dtype, delimiter) if any(map(str.strip, self.text)) else np.empty(0, dtype)
         except ValueError:
             return None
-        is_whole = len(table) == len(self) and np.isfinite(table["values"]).all()
+        is_whole = len(table) == len(self) and every(np.isfinite(table["values"]))
         return (table["ids"], table["values"]) if is_whole else None
 
     def parse(self, rule: str, **fields: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -152,8 +152,10 @@ def read_lines(path: FilePath) -> Iterator[Lines]:
     first = 1
     try:
         with open(os.fspath(path), encoding="utf-8-sig", errors="surrogateescape") as file:
-            while block := file.read(BLOCK):
-                block += file.readline(MAX_LINE + 1)
+            is_full = True
+            while is_full and (block := file.read(BLOCK)):
+                if is_full := len(block) == BLOCK:
+                    block += file.readline(MAX_LINE + 1)
                 text = block.split("\n")
                 if not text[-1]:
                     text.pop()

@@ -81,7 +81,7 @@ def read_trajectory(path: FilePath, format: str = "tum", *, time_unit: str | Non
     if time_unit is not None and time_unit not in DIGITS_TO_NANOSECONDS:
         units = ", ".join(DIGITS_TO_NANOSECONDS)
         raise InputError(f"time_unit is '{inert(time_unit)}', and must be one of {units}")
-    table = read_table(path, layout._replace(unit=layout.unit and (time_unit or layout.unit)))
+    table = read_table(path, layout._replace(unit=time_unit) if time_unit and layout.unit else layout)
     values = table.values
     if format == "kitti":
         matrices = values.reshape(-1, 3, 4)
@@ -171,7 +171,7 @@ def _checked_stamps(stamps: np.ndarray | None, count: int) -> np.ndarray:
     if array.dtype.kind not in "iu" or array.shape != (count,):
         found = f"have dtype {array.dtype} and shape {array.shape}"
         raise InputError(f"the stamps {found}, and must be {count} integers of nanoseconds")
-    if (far := np.abs(array.astype(np.float64)) > MAX_NANOSECONDS).any():
+    if np.count_nonzero(far := np.abs(array.astype(np.float64)) > MAX_NANOSECONDS):
         raise InputError(f"the stamps hold {array[far.argmax()]} ns, and must be within 291 years of zero")
     return array.astype(np.int64)
 
@@ -192,7 +192,7 @@ def _check_stamps(path: FilePath, table: Table, may_be_seconds: bool) -> None:
 
 def _check_quaternions(path: FilePath, quaternions: np.ndarray, lines: np.ndarray, layout: Layout) -> None:
     norms = np.sqrt(np.einsum("ij,ij->i", quaternions, quaternions))
-    if (bad := np.abs(norms - 1) > TOLERANCE).any():
+    if np.count_nonzero(bad := np.abs(norms - 1) > TOLERANCE):
         row = bad.argmax()
         cause = f"the quaternion has norm {norms[row]:.3g}, not 1; {layout.name} rows are {layout.columns}"
         raise refusal(path, lines[row], cause)

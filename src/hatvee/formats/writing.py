@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hatvee.errors import InputError
+from hatvee.errors import InputError, every
 
 ROWS_PER_BLOCK = 8192
 
@@ -19,7 +19,8 @@ def format_rows(*tables: np.ndarray, tag: str = "", delimiter: str = " ") -> Ite
         for block in blocks:
             # A column that never changes, as most of an information matrix, is formatted once.
             changes = (block != block[0]).any(axis=0)
-            fields += ["%s" if varies else str(first) for varies, first in zip(changes, block[0].tolist(), strict=True)]
+            firsts = zip(changes.tolist(), block[0].tolist(), strict=True)
+            fields += ["%s" if varies else str(first) for varies, first in firsts]
             columns += block.T[changes].tolist()
         template = (delimiter.join(fields) + "\n") * len(blocks[0])
         yield template % tuple(chain.from_iterable(zip(*columns, strict=True)))
@@ -30,7 +31,7 @@ def checked_floats(name: str, array: Any, shape: tuple[int, ...]) -> np.ndarray:
     array = np.asarray(array, dtype=np.float64)
     if array.shape != shape:
         raise InputError(f"{name} have shape {array.shape}, and must have shape {shape}")
-    if not np.isfinite(array).all():
+    if not every(np.isfinite(array)):
         index = tuple(np.argwhere(~np.isfinite(array))[0])
         raise InputError(f"{name} hold {array[index]} in row {index[0]}, and must be finite")
     return array
