@@ -9,8 +9,10 @@ from hatvee import SE3
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--plot", default="train_poses.png")
+parser.add_argument("--device", default="cpu", help="such as cuda")
 options = parser.parse_args()
 
+torch.set_default_device(options.device)
 torch.manual_seed(0)
 model = torch.randn(50, 3)
 truth = SE3.exp(0.5 * torch.randn(100, 1, 6))

@@ -1,5 +1,7 @@
 """The law suite on PyTorch and JAX."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -19,9 +21,12 @@ def quick_compilation():
 
 
 GROUPS = [hv.SO2, hv.SO3, hv.SE2, hv.SE3, hv.SE23, hv.Sim3, hv.Product(rotation=hv.SO3, bias=hv.Rn(2)), hv.SO(4)]
+LIBRARIES = {"torch": torch.tensor, "jax": jnp.asarray}
+if torch.cuda.is_available():
+    LIBRARIES["cuda"] = partial(torch.tensor, device="cuda")
 
 
 @pytest.mark.parametrize("G", GROUPS, ids=repr)
-@pytest.mark.parametrize("convert", [torch.tensor, jnp.asarray], ids=["torch", "jax"])
-def test_laws(G, convert):
-    assert testing.check(G, convert=convert) == testing.laws_of(G)
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_laws(G, library):
+    assert testing.check(G, convert=LIBRARIES[library]) == testing.laws_of(G)

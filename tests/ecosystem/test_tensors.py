@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -97,6 +98,58 @@ def test_results_keep_the_library_and_dtype(library, rng):
     assert library.numpy(X.astype(library.array(np.ones(1)).dtype).params).dtype == np.float64
 
 
+def products(jaxpr):
+    """The precision of every matrix product in a JAX program."""
+    found = [step.params["precision"] for step in jaxpr.eqns if step.primitive.name == "dot_general"]
+    return found + [precision for inner in jax.extend.core.subjaxprs(jaxpr) for precision in products(inner)]
+
+
+def aligned(x):
+    return SO3.align_vectors(x[1:].reshape(3, 3), np.eye(3)).log()
+
+
+@pytest.mark.parametrize("function", [hv.SO(5).jl, lambda x: hv.SO(5).exp(x).log(), aligned])
+def test_jax_multiplies_matrices_in_full_precision(function):
+    """By default, a GPU would round their float32 entries to three digits."""
+    program = jax.make_jaxpr(jax.value_and_grad(lambda x: function(x).sum()))(jnp.ones(10, np.float32))
+    assert set(products(program.jaxpr)) == {(jax.lax.Precision.HIGHEST,) * 2}
+
+
+@pytest.mark.parametrize("name", [name for name in LIBRARIES if name != "jax"])
+def test_autocast_costs_no_digits(name, rng):
+    library, G, tau = LIBRARIES[name], hv.SO(5), rng.normal(size=(4, 10)).astype(np.float32)
+    tensor = library.array(tau)
+    with torch.autocast(tensor.device.type, torch.bfloat16):
+        product, of_halves = G.exp(tensor) @ G.exp(tensor), G.exp(tensor.bfloat16())
+        turn = aligned(tensor[0])
+    assert_allclose(library.numpy(turn), aligned(tau[0]), atol=1e-5)
+    assert_allclose(library.numpy(product.params), G.exp(2 * tau).params, atol=1e-5)
+    assert_allclose(library.numpy(of_halves.params), G.exp(library.numpy(tensor.bfloat16().float())).params, atol=1e-5)
+
+
+def test_half_precision_is_rounded_once(library, rng):
+    tau = rng.normal(size=(50, 6)).astype(np.float16)
+    found = library.numpy(SE3.exp(library.array(tau)).params)
+    assert found.dtype == np.float16
+    assert_allclose(found, SE3.exp(tau.astype(float)).params, rtol=2**-11, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", [name for name in LIBRARIES if name in ("torch", "cuda")])
+def test_tensors_whose_numbers_cannot_be_read(name, rng):
+    """PyTorch records operations for `linearize`, batches them for `vectorize`, and stores no zeros for `sgn`."""
+
+    def moved(tau):
+        return SE3.exp(tau).apply([1.0, 2.0, 3.0])
+
+    library, (tau, step) = LIBRARIES[name], rng.normal(size=(2, 6))
+    J, tensor = hv.jacobian(moved)(tau), library.array(tau).requires_grad_()
+    _, linear = torch.func.linearize(moved, tensor.detach())
+    assert_allclose(library.numpy(linear(library.array(step))), J @ step, atol=1e-13)
+    assert_allclose(library.numpy(torch.autograd.functional.jacobian(moved, tensor, vectorize=True)), J, atol=1e-13)
+    assert not torch.autograd.grad(moved(tensor).sgn().sum(), tensor)[0].any()
+
+
 def test_a_captured_tensor_keeps_its_gradient(library):
     def moved(point):
         return hv.jit(lambda R: R.apply(point))(SO3.exp([0, 0, np.pi / 2]))
@@ -105,15 +158,25 @@ def test_a_captured_tensor_keeps_its_gradient(library):
     assert_allclose(library.numpy(J), [[0, -1, 0], [1, 0, 0], [0, 0, 1]], atol=1e-15)
 
 
-@pytest.mark.parametrize("array", [torch.tensor, jnp.asarray])
-def test_constructors_check_concrete_values(array):
+@pytest.mark.parametrize("name", ["torch", "jax"])
+def test_constructors_check_concrete_values(name):
+    array = LIBRARIES[name].array
     with pytest.raises(hv.InputError, match="index 1.*zero"):
         SO3.from_quat(array([[0.0, 0, 0, 1], [0, 0, 0, 0]]))
+    with pytest.raises(hv.InputError, match="reflection"):
+        hv.SO(4).from_matrix(array(np.diag([1.0, 1, 1, -1])))
 
 
 def test_libraries_do_not_mix():
     with pytest.raises(hv.InputError, match="one library"):
         SO3.exp(torch.ones(3)).apply(jnp.ones(3))
+
+
+def test_devices_do_not_mix():
+    X = SE3.exp(torch.zeros(5, 6, device="meta"))
+    with pytest.raises(hv.InputError, match="on meta and on cpu"):
+        X.apply(torch.ones(3))
+    assert hv.interpolate(SE3.identity(), X, torch.tensor(0.5)).params.is_meta
 
 
 def test_another_device():
@@ -154,5 +217,6 @@ def test_torch_compile(whole, rng):
 
 def test_the_training_example(project, tmp_path):
     command = [sys.executable, project / "examples" / "train_poses.py", "--plot", tmp_path / "loss.png"]
+    command += ["--device", "cuda"] if "cuda" in LIBRARIES else []
     printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     assert float(printed.split()[-1]) < 0.01 and (tmp_path / "loss.png").exists()

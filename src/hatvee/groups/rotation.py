@@ -11,7 +11,7 @@ from hatvee.groups.group import ROUNDING, Group
 from hatvee.groups.manifold import Array, array
 from hatvee.groups.projection import nearest
 from hatvee.groups.stacks import finite
-from hatvee.tracing import namespace, step
+from hatvee.tracing import Traced, libraries, namespace, step
 from hatvee.tracing.traced import broadcast
 
 
@@ -82,7 +82,10 @@ class Rotation(Linear):
             if type(x) is np.ndarray and not every(np.isfinite(x)):
                 index = first_index(~np.isfinite(x))
                 raise InputError(f"{name} got {x[index]} in {key} at index {index}; every number must be finite")
-        return cls.from_matrix((a.mT if weights is None else a.mT * weights[..., None, :]) @ b, project=True)
+        arrays = list(given.values())
+        a, b, *w = arrays if Traced in map(type, arrays) else libraries.alike(arrays)
+        with libraries.full_precision(a):
+            return cls.from_matrix((a.mT * w[0][..., None, :] if w else a.mT) @ b, project=True)
 
 
 def _determinant(matrix: Array) -> Array:

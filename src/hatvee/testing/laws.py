@@ -24,6 +24,7 @@ from hatvee.testing import oracles as o
 from hatvee.testing.oracles import A, exact
 from hatvee.testing.runner import LAWS, law
 from hatvee.testing.samples import Sample
+from hatvee.tracing.libraries import to_numpy
 
 __all__ = ["LAWS"]
 
@@ -112,7 +113,7 @@ def exp_and_log(s: Sample) -> Equations:
 
 @law(6, kind_of(SO2))
 def unit_complex_numbers(s: Sample) -> Equations:
-    z, angle = np.exp(1j * A(s.tau)), np.asarray(s.X.log())
+    z, angle = np.exp(1j * A(s.tau)), to_numpy(s.X.log())
     yield "Exp θ = cos θ + i sin θ", s.G.exp(s.tau).params, np.concatenate([z.real, z.imag], -1)
     yield "Log is in (-π, π]", (-np.pi < angle) & (angle <= np.pi), 1
 

@@ -12,6 +12,7 @@ import numpy as np
 from scipy.linalg import expm
 
 from hatvee.groups import Group, Manifold, Side
+from hatvee.tracing.libraries import to_numpy
 
 _STEP = 1e-3
 
@@ -20,7 +21,7 @@ def A(value: Any) -> np.ndarray:
     """Any result as a float64 NumPy array. An element of a group gives its matrix."""
     if isinstance(value, Manifold):
         value = value.as_matrix() if isinstance(value, Group) else value.params
-    return np.asarray(value).astype(np.float64)
+    return np.asarray(to_numpy(value)).astype(np.float64)
 
 
 def exact(value: Any) -> Any:

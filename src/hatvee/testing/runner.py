@@ -14,6 +14,7 @@ from hatvee.groups.manifold import batch_shape
 from hatvee.testing.oracles import A
 from hatvee.testing.samples import Sample, samples
 from hatvee.tracing import Shape
+from hatvee.tracing.libraries import to_numpy
 
 Convert = Callable[[np.ndarray], Any]
 
@@ -130,7 +131,7 @@ def _fault(equation: Equation, sample: Sample) -> str | None:
     def largest(entries: np.ndarray) -> np.ndarray:
         return abs(np.broadcast_to(entries, actual.shape)).reshape(*batch, -1).max(-1)
 
-    tolerance = max(_TOLERANCES[np.asarray(sample.tau).dtype.name], equation.slack)
+    tolerance = max(_TOLERANCES[to_numpy(sample.tau).dtype.name], equation.slack)
     limits = tolerance * np.fmax(largest(expected), 1) * (1 + np.linalg.norm(tau, axis=-1))
     errors = largest(actual - expected)
     if np.all(errors <= limits):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,23 @@ def namespace(*values: Any) -> Any:
 def cast(value: Any, dtype: Any) -> Any:
     library = find([value])
     return library.cast(value, dtype) if library else value.astype(dtype)
+
+
+def to_numpy(value: Any) -> np.ndarray:
+    library = find([value])
+    return library.to_numpy(value) if library else value
+
+
+def alike(values: Sequence[Any]) -> Sequence[Any]:
+    """If there are tensors among these arrays, all of them in the tensors' library and dtype, and on their device."""
+    library = find(values)
+    return library.alike(values) if library else values
+
+
+def full_precision(value: Any) -> Any:
+    """A context in which matrix products keep every digit. JAX on a GPU, and PyTorch's autocast, would keep three."""
+    library = find([value])
+    return library.full_precision(value) if library else nullcontext()
 
 
 def eagerly(function: Callable[..., Any], *args: Any) -> Any:

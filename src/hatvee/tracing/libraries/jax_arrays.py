@@ -18,13 +18,15 @@ _SHORT = 16  # columns; joining by `where` takes the square of their number
 
 
 def run(formula: Formula, values: list[Any]) -> Sequence[Any]:
-    dtype = xp.result_type(float, *(value for value in values if isinstance(value, jax.Array)))
-    arrays = [xp.asarray(value, dtype) for value in values]
+    arrays = alike(values)
+    dtype = arrays[0].dtype
+    if dtype.itemsize < 4:  # half precision is too coarse to work in
+        return [result.astype(dtype) for result in run(formula, [xp.asarray(x, np.float32) for x in values])]
     results = _compiled(formula)(*arrays)
     if not formula.rules:
         return results
     if not isinstance(results[-1], jax.core.Tracer) and results[-1]:
-        raise formula.fault([np.asarray(jax.lax.stop_gradient(array)) for array in arrays])
+        raise formula.fault([to_numpy(array) for array in arrays])
     return results[:-1]
 
 
@@ -32,12 +34,26 @@ def cast(value: Any, dtype: Any) -> Any:
     return value.astype(dtype)
 
 
+def to_numpy(value: Any) -> np.ndarray:
+    return np.asarray(jax.lax.stop_gradient(value))
+
+
+def full_precision(value: Any) -> Any:
+    return jax.default_matmul_precision("highest")
+
+
+def alike(values: Sequence[Any]) -> list[Any]:
+    dtype = xp.result_type(float, *(value for value in values if isinstance(value, jax.Array)))
+    return [xp.asarray(value, dtype) for value in values]
+
+
 @lru_cache(maxsize=1024)
 def _compiled(formula: Formula) -> Callable[..., Sequence[Any]]:
     count = len(formula.graph.outputs)
 
     def forward(*arrays: Any) -> list[Any]:
-        return evaluate(formula.program, list(arrays), formula.batch(arrays), _Jax(xp, arrays[0].dtype))
+        with full_precision(arrays[0]):
+            return evaluate(formula.program, list(arrays), formula.batch(arrays), _Jax(xp, arrays[0].dtype))
 
     def backward(arrays: tuple[Any, ...], cotangents: list[Any]) -> tuple[Any, ...]:
         return tuple(run(formula.transposed((True,) * len(arrays)), [*cotangents[:count], *arrays]))

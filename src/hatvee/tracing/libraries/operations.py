@@ -51,7 +51,5 @@ def evaluate(program: Program, values: list[Any], batch: Shape, arrays: Columns)
         for arg in scalar.args:
             if last_use[arg] is scalar:
                 known.pop(arg, None)
-    return [
-        arrays.join([xp.broadcast_to(column(value), batch) for value in output]).reshape(batch + y.shape)
-        for output, y in zip(line.outputs, graph.outputs, strict=True)
-    ]
+    ends = [[x if x.shape == batch else xp.broadcast_to(x, batch) for x in map(column, y)] for y in line.outputs]
+    return [arrays.join(end).reshape(batch + y.shape) for end, y in zip(ends, graph.outputs, strict=True)]

@@ -6,7 +6,9 @@ compiled kernels without a copy. All others, and those that `torch.compile` trac
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import reduce
 from typing import Any
 
@@ -15,39 +17,76 @@ import torch
 import torch as xp
 from torch.utils import _pytree
 
+from hatvee.errors import InputError
 from hatvee.tracing import libraries
 from hatvee.tracing.formulas import Formula
 from hatvee.tracing.libraries.operations import Columns, evaluate
 
 
 def run(formula: Formula, values: list[Any]) -> Sequence[Any]:
+    tensors = alike(values)
+    dtype = tensors[0].dtype
+    if dtype.itemsize < 4:  # half precision is too coarse to work in; like PyTorch's own exp, autocast keeps float32
+        results = run(formula, [x.float() if isinstance(x, torch.Tensor) else x for x in values])
+        return results if _autocasting(tensors[0]) else [result.to(dtype) for result in results]
     if torch.compiler.is_dynamo_compiling():
         from hatvee.tracing.libraries import dynamo
 
-        return dynamo.run(formula.key, *_tensors(values))
-    tensors = _tensors(values)
+        return dynamo.run(formula.key, *tensors)
     batch = formula.batch(tensors)
-    spread = [tensor.expand(batch + shape) for tensor, shape in zip(tensors, formula.shapes, strict=True)]
-    return _Node.apply(formula, *spread)
+    wholes = [batch + shape for shape in formula.shapes]
+    return _Node.apply(formula, *[x if x.shape == s else x.expand(s) for x, s in zip(tensors, wholes, strict=True)])
 
 
 def cast(value: Any, dtype: Any) -> Any:
     return value.to(dtype)
 
 
-def _tensors(values: list[Any]) -> list[Any]:
-    """Everything in the dtype and on the device of the tensors."""
+def to_numpy(value: Any) -> np.ndarray:
+    return value.numpy(force=True)
+
+
+def full_precision(value: Any) -> Any:
+    return torch.autocast(value.device.type, enabled=False) if _autocasting(value) else nullcontext()
+
+
+def alike(values: Sequence[Any]) -> list[Any]:
+    """As in PyTorch, one number in main memory may join tensors anywhere."""
     given = [value for value in values if isinstance(value, torch.Tensor)]
     floats = [tensor.dtype for tensor in given if tensor.is_floating_point()]
     dtype = reduce(torch.promote_types, floats) if floats else torch.float64
-    return [
-        value.to(dtype) if isinstance(value, torch.Tensor) else _constant(value, dtype, given[0].device)
-        for value in values
-    ]
+    device, *others = [tensor.device for tensor in given if tensor.ndim or not tensor.is_cpu] or [given[0].device]
+    for other in others:
+        if other != device:
+            raise InputError(f"the tensors are on {device} and on {other}; they must be on one device")
+    return [x.to(device, dtype) if isinstance(x, torch.Tensor) else _constant(x, dtype, device) for x in values]
 
 
 def _constant(value: Any, dtype: Any, device: Any) -> Any:
+    if isinstance(value, (float, int)):  # which needs no copy, and so no wait for the device
+        return torch.full((), value, dtype=dtype, device=device)
     return torch.asarray(np.array(value), dtype=dtype, device=device)
+
+
+def _autocasting(tensor: Any) -> bool:
+    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+
+
+def _readable(tensors: Sequence[Any]) -> bool:
+    """Whether the numbers lie in memory, and nothing is recording PyTorch's operations on them."""
+    plain = (torch.Tensor, torch.nn.Parameter)
+    stored = all(type(x) in plain and torch._C._has_storage(x) and not x._is_zerotensor() for x in tensors)
+    return stored and not torch._C._len_torch_dispatch_stack()
+
+
+def _evaluate(formula: Formula, tensors: Sequence[Any]) -> list[Any]:
+    first, count = tensors[0], len(formula.graph.outputs)
+    if first.is_cpu and _readable(tensors):
+        results = formula.run([to_numpy(tensor) for tensor in tensors])
+        return [torch.from_numpy(np.frombuffer(bytearray(y)) if type(y) is bytes else y) for y in results]
+    with full_precision(first):
+        results = evaluate(formula.program, list(tensors), formula.batch(tensors), _Tensors(first.dtype, first.device))
+    return [result.clone() for result in results[:count]]
 
 
 class _Node(torch.autograd.Function):
@@ -55,13 +94,7 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def forward(formula: Formula, *tensors: Any) -> tuple[Any, ...]:
-        dtype, count = tensors[0].dtype, len(formula.graph.outputs)
-        in_memory = all(type(tensor) is torch.Tensor and tensor.is_cpu for tensor in tensors)
-        if in_memory and dtype in (torch.float32, torch.float64):
-            results = formula.run([tensor.numpy(force=True) for tensor in tensors])
-            return tuple(torch.from_numpy(np.frombuffer(bytearray(y)) if type(y) is bytes else y) for y in results)
-        results = evaluate(formula.program, list(tensors), formula.batch(tensors), _Tensors(dtype, tensors[0].device))
-        return tuple(result.clone() for result in results[:count])
+        return tuple(_evaluate(formula, tensors))
 
     @staticmethod
     def setup_context(context: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -90,15 +123,20 @@ class _Node(torch.autograd.Function):
         return results, (0,) * len(results)
 
 
+# PyTorch asks for this on every call, and working it out would take a fifth of a small one's time.
+_Node.forward.__signature__ = inspect.signature(_Node.forward)  # type: ignore[attr-defined]
+
+
 class _Tensors(Columns):
     def __init__(self, dtype: Any, device: Any):
         super().__init__(xp, dtype)
         self.device = device
 
     def constant(self, value: Any) -> Any:
-        if isinstance(value, np.ndarray):
-            return _constant(value, self.dtype, self.device)
-        return torch.full((), value, dtype=self.dtype, device=self.device)
+        return _constant(value, self.dtype, self.device)
+
+    def split(self, array: Any) -> Sequence[Any]:
+        return array.unbind(-1)
 
     def elementwise(self, op: str) -> Any:
         return getattr(torch, {"power": "pow", "equal": "eq"}.get(op, op))
