@@ -124,6 +124,18 @@ def test_answer_does_not_depend_on_the_place_in_the_batch(rng):
 
 
 @pytest.mark.parametrize("shape", [(), (3,)])
+def test_parts_are_read_only_and_alike_however_the_element_was_made(shape, rng):
+    drawn = hv.SE23.random(shape, rng)
+    for X in drawn, hv.SE23.from_params(drawn.params):
+        for part, place in (X.pose.rotation.params, np.s_[3:7]), (X.translation, np.s_[:3]), (X.velocity, np.s_[7:]):
+            assert_array_equal(part, X.params[..., place], strict=True)
+            assert not part.flags.writeable
+        assert_array_equal(X.broadcast_to((2, 3)).params, np.broadcast_to(X.params, (2, 3, 10)), strict=True)
+        with pytest.raises(AttributeError):
+            X.translation = np.zeros(3)
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
 def test_elements_are_immutable(shape, rng):
     X = SE3.random(shape, rng)
     same, before = X, X.params.copy()

@@ -41,7 +41,7 @@ def test_law_27_piecewise_constant_velocity(G, side, rng):
     assert path[-1].approx_equal(X0.plus(dt @ v, side)) == commutes
 
 
-@pytest.mark.parametrize("n", [0, 1, 15, 16, 17, 31, 32, 33, 62, 63, 64, 255, 256, 257, 1023, 1024, 4097])
+@pytest.mark.parametrize("n", [0, 1, 15, 16, 17, 31, 32, 33, 62, 63, 64, 255, 256, 257, 512, 513, 1023, 1024, 4097])
 def test_any_number_of_steps(n, rng):
     X0, v = SE2.random(rng=rng), rng.normal(size=(n, 3))
     path = hv.integrate(X0, v, 0.1)

@@ -102,14 +102,14 @@ def test_a_sum_counts_each_row_once(dtype, rng):
                 np.testing.assert_array_equal(found, exact)
 
 
-@pytest.mark.parametrize("shape", [(5,), (5, 2)])
+@pytest.mark.parametrize("shape", [(5,), (5, 2), (2000, 2, 3)])
 def test_a_sum_of_one_output_is_an_array(shape):
     total = Sum(Formula(np.square, ()), varying=1)
     for _ in range(2):  # by way of Python, and then natively
-        np.testing.assert_array_equal(total.call(np.full(shape, 2.0)), np.full(shape[1:], 20.0), strict=True)
+        np.testing.assert_array_equal(total.call(np.full(shape, 2.0)), np.full(shape[1:], 4.0 * shape[0]), strict=True)
 
 
-@pytest.mark.parametrize("batch", [(400_000,), (30_000, 2)])
+@pytest.mark.parametrize("batch", [(400_000,), (30_000, 2), (300, 200)])
 def test_a_sum_is_the_same_on_any_number_of_threads(batch, rng, monkeypatch):
     total = Sum(Formula(_terms, (3,), (), (3,)), varying=1)
     v, c, results = rng.normal(size=(*batch, 3)), rng.normal(size=(*batch[1:], 3)), []
@@ -192,12 +192,33 @@ def test_nothing_outside_a_buffer_is_touched(dtype, rng):
 
 
 @pytest.mark.parametrize(
-    "wrong", [np.zeros(2), np.zeros((5, 4)), np.zeros((3, 0)), np.float64(1), 1.0, b"12345678", "abc", None, [1j, 0, 0]]
+    "wrong",
+    [np.zeros(2), np.zeros((5, 4)), np.zeros((3, 0)), np.float64(1), 1.0, 1, b"12345678", "abc", None]
+    + [[1j, 0, 0], [0, 0], (0, 0, 0, 0), [], [0, 0, None], [0, 0, [0]], [0, 0, 10**30], [0, 0, np.nan]],
 )
 def test_native_code_refuses_what_does_not_fit(wrong):
     SO3.exp(np.zeros(3))
     with pytest.raises(hv.InputError, match="SO3.exp"):
         SO3.exp(wrong)
+
+
+def test_python_numbers_and_lists_are_read_natively():
+    scaled = Formula(lambda v, s: v * s, (3,), ())
+    scaled(np.ones(3), 1.0)
+    native = scaled.program.kernels[np.dtype(float)].bind(lambda *args: None)
+    item = float("0.25")
+    before = sys.getrefcount(item)
+    for v in [item, -7, np.float64(3)], (item, -7.0, 3):
+        for s in 2, 2.0, np.float64(2):
+            assert native(v, s).tolist() == [0.5, -14, 6]
+    del v
+    assert sys.getrefcount(item) == before
+    assert native([2**53 + 1, -(2**63), -1], 1).tolist() == [2.0**53, -(2.0**63), -1]
+    for v, s in ([1, 1, 1], [1, 2, 3]), ([[1, 2, 3]] * 3, 1), ([True, 0, np.float32(0.5)], 1), ([2**63, 0, 0], 1):
+        assert native(v, s) is None
+        np.testing.assert_array_equal(scaled(v, s), np.array(v, float) * np.array(s)[..., None])
+    single = np.ones(3, np.float32)
+    assert (scaled(single, 2).dtype, scaled(single, np.float64(2)).dtype) == (np.float32, np.float64)
 
 
 def test_an_argument_may_have_no_numbers():

@@ -302,9 +302,9 @@ class Manifold(metaclass=ManifoldType):
         return cls._of(getattr(namespace(*parts), how)(parts, axis))
 
     def __len__(self) -> int:
-        if not self.shape:
+        if type(self._data) is bytes or self._data.ndim == 1:
             raise TypeError(f"a single {type(self).__name__} has no length")
-        return self.shape[0]
+        return self._data.shape[0]
 
     def __bool__(self) -> bool:
         return True

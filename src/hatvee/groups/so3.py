@@ -151,7 +151,8 @@ class SO3(UnitVector, Rotation):
         array([0.   , 0.   , 1.571])
         """
         formula = cls._from_euler(str(seq), bool(degrees))
-        return formula.make([angles] if len(seq) == 1 and np.ndim(angles) == 0 else angles)
+        is_number = len(seq) == 1 and (isinstance(angles, (int, float)) or np.ndim(angles) == 0)
+        return formula.make([angles] if is_number else angles)
 
     def as_euler(self, seq: str, degrees: bool = False) -> Array:
         """The three angles about the axes in `seq`. At gimbal lock the third is 0, as in SciPy.

@@ -70,9 +70,6 @@ class Preintegrated(NamedTuple):
         array([[ 0.,  0., -5.]])
         """
         delta, dt, _, taken, bias_jacobian = self
-        # A kernel takes arrays and Python floats at once, and other forms only after some microseconds.
-        dt = float(dt) if type(dt) is np.float64 else dt
-        gravity = gravity if type(gravity) is np.ndarray else as_array(gravity, "predict")
         bias = taken if bias is None else _vectors(bias)
         if type(X) is not SE23:
             _check_prediction(X, gravity, bias)

@@ -16,8 +16,9 @@ from hatvee import machine, threads
 from hatvee.lazy import lazy
 from hatvee.tracing.native.branches import SLOW
 from hatvee.tracing.native.code import Signature
-from hatvee.tracing.native.entry import address, as_function, entry, symbols
+from hatvee.tracing.native.entry import address, as_function, entry
 from hatvee.tracing.native.loop import loop
+from hatvee.tracing.native.objects import symbols
 from hatvee.tracing.scalars import Line
 
 __all__ = ["Kernel", "Signature"]
