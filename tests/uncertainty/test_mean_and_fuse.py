@@ -19,6 +19,13 @@ def test_an_outlier_in_first_place_leads_to_no_local_minimum():
     np.testing.assert_allclose(hv.mean(SO2.from_angle(angles)).log(), angles.mean())
 
 
+@pytest.mark.parametrize("count", [15, 16, 1000, 5000])
+def test_samples_without_weight_do_not_give_the_start(count):
+    angles, weights = np.full(count, 3.0), np.zeros(count)
+    angles[-7:], weights[-7:] = [3.0, -0.5, -0.4, -0.3, 0.3, 0.4, 0.5], 1e-200
+    np.testing.assert_allclose(hv.mean(SO2.from_angle(angles), weights).log(), 3 / 7)
+
+
 def test_means_along_any_axis_of_a_large_batch(rng):
     samples = SE2.random((2, 1), rng=rng) + 0.2 * rng.standard_normal((2, 20000, 3))
     weights = rng.random((2, 20000))

@@ -13,6 +13,7 @@ import numpy as np
 
 from hatvee.groups import Array, Group, Manifold
 from hatvee.tracing import Sum, constant, finite_only, formula
+from hatvee.tracing.sums import is_narrow
 from hatvee.uncertainty.matrices import symmetric
 from hatvee.uncertainty.points import advance, settle
 
@@ -29,7 +30,8 @@ _IN_PAIR = np.eye(_CANDIDATES)[_FIRST] + np.eye(_CANDIDATES)[_SECOND]
 
 def karcher_mean(kind: type[Manifold], samples: np.ndarray, weights: np.ndarray | None) -> Any:
     """The numbers of the mean of the elements that have these numbers."""
-    return _Karcher(kind, samples.ndim == 2 or samples.size <= _NEWTON_NUMBERS).mean(samples, weights)
+    newton = samples.ndim == 2 or samples.size <= _NEWTON_NUMBERS or is_narrow(*samples.shape[:-1])
+    return _Karcher(kind, newton).mean(samples, weights)
 
 
 @cache
