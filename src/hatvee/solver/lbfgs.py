@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from hatvee.errors import every
 from hatvee.solver.levenberg import EPSILON, Verdict
 
 MEMORY = 12  # steps from which the inverse Hessian is built
@@ -23,7 +24,7 @@ class Point(NamedTuple):
     gradient: np.ndarray
 
     def is_finite(self) -> bool:
-        return math.isfinite(self.cost) and bool(np.isfinite(self.gradient).all())
+        return math.isfinite(self.cost) and every(np.isfinite(self.gradient))
 
 
 class Objective(Protocol):

@@ -75,6 +75,10 @@ class Graph:
         def expand(node: Traced, args: list[Traced]) -> Traced:
             if node.op == "input":
                 return node
+            if (
+                node.op == "reshape" and args[0].op == "reshape" and node.ranks == (len(args[0].tail),)
+            ):  # only the last one counts
+                node, args = Traced("reshape", args[0].args, args[0].ranks, node.tail), list(args[0].args)
             if node.op == "reshape" and args[0].shape[args[0].ndim - node.ranks[0] :] == node.tail:
                 return args[0]
             if node.op == "call":

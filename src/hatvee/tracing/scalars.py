@@ -15,6 +15,8 @@ from hatvee.tracing.traced import Traced
 # Compiling takes about 0.1 ms an operation, and past these sizes whole-array work runs as fast.
 MAX_WORK = 200_000  # before zeros are folded
 MAX_OPERATIONS = 12_000
+MAX_SCATTERED = 40_000  # operations, if they come in so many small nodes that whole arrays would gain little
+SMALL_NODE = 8  # operations
 MAX_NUMBERS = 1_500  # read and written for one element
 MAX_MOVED = 500  # likewise, if they are hardly more than moved
 
@@ -57,7 +59,8 @@ def unroll(graph: Graph) -> Line | None:
         outputs = [array.ravel().tolist() for array in graph.walk(inputs, _Objects(np, object).apply)]
     ends = (value for output in outputs for value in output)
     operations = [value for value in ordered(ends, set()) if isinstance(value, Scalar)]
-    if len(operations) > MAX_OPERATIONS or (numbers > MAX_MOVED and len(operations) < 2 * numbers):
+    most = min(max(MAX_OPERATIONS, SMALL_NODE * len(graph.nodes)), MAX_SCATTERED)
+    if len(operations) > most or (numbers > MAX_MOVED and len(operations) < 2 * numbers):
         return None
     return Line(outputs, operations)
 
