@@ -2,6 +2,7 @@
 
 import tempfile
 from functools import partial
+from pathlib import Path
 
 import g2opy as g2o
 import gtsam
@@ -51,8 +52,12 @@ def bal_files(name, out):
     )
 
 
-def trajectory_files(name, format, read, write, out):
+def trajectory_files(name, format, read, write, out, rows=None):
     path = data(f"trajectories/{name}")
+    if rows:
+        lines = [line for line in Path(path).read_text().splitlines(keepends=True) if not line.startswith("#")]
+        name, path = f"{rows} rows of {name}", f"{out}.short"
+        Path(path).write_text("".join(lines[:rows]))
     ours = Call(partial(hv.Trajectory.read, path, format), lambda trajectory: trajectory.poses.translation)
     theirs = Call(partial(read, path), lambda trajectory: trajectory.positions_xyz)
     yield compare(f"read {name}", ours, {"evo": theirs})
@@ -91,11 +96,13 @@ def reading_and_writing():
         for name in "intel", "city10000", "torus3D":
             yield from graph_files(name, out)
         yield from bal_files("49-7776", out)
-        for name in "fr2_desk_ORB_kf_mono.txt", "fr2_desk_groundtruth.txt":
-            yield from trajectory_files(name, "tum", evo.read_tum_trajectory_file, evo.write_tum_trajectory_file, out)
-        yield from trajectory_files(
-            "KITTI_00_gt.txt", "kitti", evo.read_kitti_poses_file, evo.write_kitti_poses_file, out
-        )
+        tum = "tum", evo.read_tum_trajectory_file, evo.write_tum_trajectory_file, out
+        yield from trajectory_files("fr2_desk_ORB_kf_mono.txt", *tum)
+        for rows in None, 30:
+            yield from trajectory_files("fr2_desk_groundtruth.txt", *tum, rows)
+            yield from trajectory_files(
+                "KITTI_00_gt.txt", "kitti", evo.read_kitti_poses_file, evo.write_kitti_poses_file, out, rows
+            )
         yield from trajectory_files("V102_groundtruth.csv", "euroc", evo.read_euroc_csv_trajectory, None, out)
     path = data("imu/euroc_V102_imu0.csv")
     peers = {"NumPy loadtxt": Call(partial(np.loadtxt, path, delimiter=","), lambda table: table[:, 1:4])}

@@ -60,6 +60,9 @@ def curves(n, m):
     t = 0.1 * np.arange(n)
     R = SO3.exp(np.sin(t[:, None] * [1, 0.7, 0.3]))
     r, times = R.as_scipy(), np.sort(rng.uniform(t[8], t[-8], m))
+    ours = Call(partial(hv.Trajectory, t, R), lambda path: path.at(times).as_matrix())
+    peers = {"SciPy Slerp": Call(partial(Slerp, t, r), lambda slerp: slerp(times).as_matrix())}
+    yield compare(f"making a Trajectory, {n:,}", ours, peers)
     peers = {"SciPy Slerp": partial(Slerp(t, r), times)}
     yield compare(f"Trajectory.at, {m:,} in {n:,}", partial(hv.Trajectory(t, R).at, times), peers)
 
@@ -124,7 +127,7 @@ def preintegration(n, every):
 
 
 def imu():
-    for n, every in (17_000, 10), (17_000, 200), (200, 200), (200, 20), (20, 20):
+    for n, every in (17_000, 10), (17_000, 200), (200, 200), (200, 20), (20, 20), (5, 5):
         yield preintegration(n, every)
 
 

@@ -67,6 +67,9 @@ def one_conversion():
     yield from relative_rows(SO3, gtsam.Rot3, [0, 1, 2])
     yield from relative_rows(SE3, gtsam.Pose3, ROTATION_FIRST)
     yield from part_rows()
+    yield compare("SO3 identity, 10", lambda: SO3.identity(10), {"SciPy": lambda: Rotation.identity(10)})
+    tau = [0.1, 0.2, 0.3]
+    yield compare("SO3 exp of a list", lambda: SO3.exp(tau), {"GTSAM": lambda: gtsam.Rot3.Expmap(tau)})
     yield from matrix_rows(SO3, gtsam.Rot3)
     yield from matrix_rows(SE3, gtsam.Pose3)
     X = SO3.random(rng=rng)

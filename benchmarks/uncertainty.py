@@ -4,6 +4,7 @@ from functools import partial
 
 import gtsam
 import numpy as np
+from scipy.spatial.distance import mahalanobis
 from scipy.stats import multivariate_normal
 
 import hatvee as hv
@@ -58,6 +59,11 @@ def means():
         w = np.linspace(1, 2, n)
         peers = {"SciPy, chordal mean": partial(X.as_scipy().mean, w)}
         yield compare(f"weighted mean of {n:,} rotations", partial(hv.mean, X, w), peers, 1e-3)
+    X = SO3.random(10, rng) + 0.1 * rng.standard_normal((3000, 10, 3))
+    peers = {"SciPy, chordal mean": partial(X.as_scipy().mean, axis=0)}
+    yield compare("10 means of 3,000 rotations", partial(hv.mean, X), peers, 1e-3)
+    vectors = rng.standard_normal((10, 3))
+    yield compare("mean of 10 vectors", partial(hv.mean, vectors), {"NumPy": partial(vectors.mean, 0)})
 
 
 def gaussians(C):
@@ -70,6 +76,9 @@ def gaussians(C):
         yield compare(f"sample {n:,}", partial(ours.sample, n, rng=rng), peers, 10 / n**0.5, lambda x: np.cov(x.T))
     for name, x in {"one": ours.sample(rng=rng), "100,000": ours.sample(100_000, rng=rng)}.items():
         yield compare(f"log density of {name}", partial(ours.log_density, x), {"SciPy": partial(theirs.logpdf, x)})
+    x = ours.sample(rng=rng)
+    peers = {"SciPy, given the inverse": partial(mahalanobis, x, mean, np.linalg.inv(C))}
+    yield compare("Mahalanobis distance of one", partial(ours.mahalanobis, x), peers)
 
 
 def estimation():
