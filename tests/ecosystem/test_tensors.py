@@ -98,6 +98,15 @@ def test_results_keep_the_library_and_dtype(library, rng):
     assert library.numpy(X.astype(library.array(np.ones(1)).dtype).params).dtype == np.float64
 
 
+def test_numpy_arrays_follow_tensors_outside_formulas(library, rng):
+    X, (a, b), weights = SE3.random(3, rng), rng.normal(size=(2, 9, 3)), rng.uniform(size=9)
+    Y = SE3.from_params(library.array(X.params))
+    assert_allclose(library.numpy(SE3.concatenate([X, Y]).params), np.tile(X.params, (2, 1)), atol=1e-15)
+    R = SO3.align_vectors(a, library.array(b), weights)
+    assert_allclose(R.as_scipy().as_matrix(), SO3.align_vectors(a, b, weights).as_matrix(), atol=1e-14)
+    assert_allclose(Y.as_scipy().as_matrix(), X.as_matrix(), atol=1e-15)
+
+
 def products(jaxpr):
     """The precision of every matrix product in a JAX program."""
     found = [step.params["precision"] for step in jaxpr.eqns if step.primitive.name == "dot_general"]

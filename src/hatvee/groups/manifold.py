@@ -299,7 +299,7 @@ class Manifold(metaclass=ManifoldType):
         if not parts:
             raise InputError(f"{cls.__name__}.{how} got no elements; it needs at least one")
         axis = normalize_axis_index(axis, parts[0].ndim - (how == "concatenate"))
-        return cls._of(getattr(namespace(*parts), how)(parts, axis))
+        return cls._of(getattr(namespace(*parts), how)(libraries.alike(parts), axis))
 
     def __len__(self) -> int:
         if type(self._data) is bytes or self._data.ndim == 1:

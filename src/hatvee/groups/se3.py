@@ -10,6 +10,7 @@ from typing import Any, Self
 from hatvee.errors import InputError
 from hatvee.groups.affine import Rigid
 from hatvee.groups.so3 import SO3
+from hatvee.tracing import libraries
 
 
 class SE3(Rigid[SO3]):
@@ -44,4 +45,4 @@ class SE3(Rigid[SO3]):
         """
         from scipy.spatial.transform import RigidTransform
 
-        return RigidTransform(self.as_matrix(), normalize=False, copy=False)
+        return RigidTransform(libraries.to_numpy(self.as_matrix()), normalize=False, copy=False)

@@ -15,7 +15,7 @@ from hatvee.groups import euler, series
 from hatvee.groups.manifold import Array
 from hatvee.groups.rotation import Rotation
 from hatvee.groups.unit import UnitVector
-from hatvee.tracing import Formula, finite_only, number
+from hatvee.tracing import Formula, finite_only, libraries, number
 
 
 class SO3(UnitVector, Rotation):
@@ -183,7 +183,7 @@ class SO3(UnitVector, Rotation):
         """
         from scipy.spatial.transform import Rotation
 
-        return Rotation.from_quat(self.as_quat())
+        return Rotation.from_quat(libraries.to_numpy(self.as_quat()))
 
     @classmethod
     @cache
