@@ -212,10 +212,10 @@ def test_jax_jit_and_forward_mode(rng):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("whole", [True, False])
 def test_torch_compile(whole, rng):
-    Z = SE3.random(rng=rng)
+    Z, packed = SE3.random(rng=rng), SE3.exp(rng.normal(size=6))  # one holds an array, and the other bytes
 
     def loss(tau):
-        X = SE3.exp(tau)
+        X = packed + tau
         return (X - Z if whole else (X @ Z).log()).square().sum()
 
     tau = torch.tensor(rng.normal(size=(5, 6)), requires_grad=True)

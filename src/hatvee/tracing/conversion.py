@@ -15,7 +15,7 @@ FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
 def _unpacked(data: bytes) -> np.ndarray:
-    return np.frombuffer(data)
+    return np.frombuffer(data).copy()  # torch.compile cannot take a view of bytes
 
 
 def common_dtype(values: Sequence[Any]) -> np.dtype:
