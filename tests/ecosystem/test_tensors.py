@@ -215,7 +215,7 @@ def test_torch_compile(whole, rng):
     Z, packed = SE3.random(rng=rng), SE3.exp(rng.normal(size=6))  # one holds an array, and the other bytes
 
     def loss(tau):
-        X = packed + tau
+        X = packed.plus(tau)
         return (X - Z if whole else (X @ Z).log()).square().sum()
 
     tau = torch.tensor(rng.normal(size=(5, 6)), requires_grad=True)
