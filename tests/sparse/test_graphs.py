@@ -163,6 +163,26 @@ def test_any_number_of_threads_gives_the_same_bits(rng, monkeypatch, edges):
     np.testing.assert_allclose(H @ results[0] + results[0], H.gradient, atol=1e-10)
 
 
+@pytest.mark.parametrize("sizes", [[3], [2, 7]])
+def test_threads_share_a_forest_to_the_bit(rng, monkeypatch, sizes):
+    """A mesh, a chain, a star, and blocks that stand alone, with tasks far smaller than are worth a thread."""
+    monkeypatch.setattr("hatvee.sparse.supernodal.OPERATIONS_PER_THREAD", 1)
+    monkeypatch.setattr("hatvee.sparse.substitution.NUMBERS_PER_THREAD", 1)
+    edges = np.concatenate([grid(30, 30), 900 + chain(500), 1400 + np.c_[np.zeros(99, int), 1:100]])
+    structure, size = Structure([sizes[0]] * 900 + [sizes[-1]] * 620, [edges[:1740], edges[1740:]]), sizes[-1]
+    H, results = structure.matrix(), []
+    for group, (count, width) in enumerate([(1740, sizes[0]), (598, size)]):
+        H.add_rows(group, (width, width), rng.normal(size=(count, 2, 2 * width)), rng.normal(size=(count, 2)))
+    b = rng.normal(size=(structure.size, 3))
+    for count in 1, 2, 3, 16:
+        monkeypatch.setenv("HATVEE_THREADS", str(count))
+        factor = H.cholesky()
+        assert factor.factorize(1.0)
+        results.append(np.column_stack([factor.solve(b), factor.solve(H.gradient)]))
+    assert all(np.array_equal(x, results[0]) for x in results)
+    np.testing.assert_allclose(H @ results[0] + results[0], np.column_stack([b, H.gradient]), atol=1e-10)
+
+
 def test_calls_from_several_threads_at_once():
     def solve(_):
         H = random_matrix(np.random.default_rng(0), grid(30, 30), 6)

@@ -13,13 +13,12 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from hatvee import memory
-from hatvee.lazy import lazy
 from hatvee.sparse.graph import Index, adjacency, count_pairs, edges, group_by, indices
 from hatvee.sparse.native import Pointer, kernel
 from hatvee.sparse.ordering import minimum_degree
+from hatvee.sparse.tasks import share
 
 WIDEST = 16
-TASKS = 64  # a thread takes a subtree whole when it is less than this part of the work
 
 _alive: WeakValueDictionary[tuple, Analysis] = WeakValueDictionary()
 
@@ -63,22 +62,13 @@ class Analysis:
         updates = _fill_rows(n, *graph, *state, self.rows, update_start)
         self.update_start, self.update_source, self.update_row = update_start, indices(updates), indices(updates)
         _list_updates(panels, panel_of, row_start, self.rows, update_start.copy(), self.update_source, self.update_row)
+        self._tasks: dict[int, list[np.ndarray]] = {}
 
-    @lazy
-    def tasks(self) -> np.ndarray:
-        """Ranges of panels (T, 2) for threads to take in turn. Each needs only those before it."""
-        height = np.diff(self.row_start).astype(np.int64)
-        work = np.append(np.diff(self.first) * height**2 + 20 * height, 0)
-        _sum_subtrees(self.panels, self.parent, work)
-        grain = work[-1] // TASKS
-        top = work[:-1] > grain
-        roots = np.flatnonzero(~top & np.append(top, True)[self.parent])  # of the subtrees below the top
-        bundle = np.cumsum(work[roots]) // (grain + 1)  # tiny subtrees that lie side by side go together
-        tops = np.flatnonzero(top)
-        cuts = np.concatenate([[0, self.panels], tops, tops + 1, roots[:-1][np.diff(bundle) > 0] + 1])
-        cuts = np.flatnonzero(np.bincount(cuts))
-        turn = np.argsort(np.where(top[cuts[:-1]], work[cuts[:-1]], 0), kind="stable")
-        return np.column_stack([cuts[:-1], cuts[1:]])[turn]
+    def tasks(self, workers: int) -> list[np.ndarray]:
+        """Ranges of panels for each of so many threads."""
+        if workers not in self._tasks:
+            self._tasks[workers] = share(self.first, self.row_start, self.parent, workers)
+        return self._tasks[workers]
 
 
 def _tree(start: np.ndarray, neighbors: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, ...]:

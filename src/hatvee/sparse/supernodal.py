@@ -8,7 +8,6 @@ its reciprocal and its column zero.
 from __future__ import annotations
 
 import math
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +17,7 @@ from hatvee.sparse.interface import NEGLIGIBLE, ROUNDING, Cholesky, Matrix
 from hatvee.sparse.inverse import inverse_blocks
 from hatvee.sparse.layout import Entries, Panels, extent, part
 from hatvee.sparse.native import Pointer, kernel, step
-from hatvee.sparse.native.basics import PADDING, at, give_way, increment, observe, prefetch, publish, short_loop
+from hatvee.sparse.native.basics import PADDING, at, claim, give_way, observe, prefetch, publish, short_loop
 from hatvee.sparse.native.product import add_product
 from hatvee.sparse.native.simd import COLUMNS, divide_strip, scaled_copy, spread_bytes
 from hatvee.sparse.native.sizes import Starts, begin, hold, length, registers, run_length, unrolled
@@ -28,7 +27,7 @@ from hatvee.sparse.substitution import solve
 # diag(H) gives numbers with just that variance, so freezing carries some such probes along.
 PROBES = 8
 SMALL = 200  # numbers; an update from so few goes block by block
-OPERATIONS_PER_THREAD = 7e6  # t threads are worth waking for t² times this much work
+OPERATIONS_PER_THREAD = 5e6  # t threads are worth waking for t² times this much work
 OPERATIONS_PER_UPDATE = 2e3  # what could be done in the time that it takes to set one up
 
 
@@ -57,13 +56,13 @@ class SupernodalCholesky(Cholesky):
         layout, analysis = self._layout, self._layout.analysis
         work = layout.operations + OPERATIONS_PER_UPDATE * len(analysis.update_row)
         workers = threads.count(most=int(math.sqrt(work / OPERATIONS_PER_THREAD)))
-        tasks = analysis.tasks if workers > 1 else np.array([[0, analysis.panels]])
-        (taken, failed), done = np.zeros((2, 1), np.int64), np.zeros(analysis.panels, np.int64)
+        blocks, flags, failed = len(analysis.rank), np.zeros((2, analysis.panels), np.int8), np.zeros(1, np.int8)
         probes = np.empty(PROBES * len(diagonal) * freeze + PADDING)
-        shared = tasks, taken, failed, done, self.matrix.values, diagonal, self._values, probes
-        run = partial(_factorize, len(tasks), len(analysis.rank), freeze, layout.entries, layout.panels, *shared)
-        scratch = np.empty((workers, 3, len(analysis.rank) + 1), np.int64)
-        threads.run([partial(run, *own, np.empty(COLUMNS**2)) for own in scratch])
+        shared = layout.entries, layout.panels, *flags, failed, self.matrix.values, diagonal, self._values, probes
+        _factorize.side_by_side(
+            (len(tasks), blocks, freeze, *shared, tasks, *np.empty((3, blocks + 1), np.int64), np.empty(COLUMNS**2))
+            for tasks in analysis.tasks(workers)
+        )
         return None if failed[0] else (diagonal == 0).nonzero()[0]
 
     def _solve(self, b: np.ndarray) -> np.ndarray:
@@ -75,16 +74,13 @@ class SupernodalCholesky(Cholesky):
 
 @kernel
 def _factorize(count: int, blocks: int, freeze: bool, e: Entries, s: Panels, *arrays: Pointer) -> None:
-    """Take tasks until none is left, and overwrite `diagonal` with the reciprocals of the factor's.
-
-    A panel that this waits for was taken by a thread that is running.
-    """
-    tasks, taken, failed, done, H, diagonal, L, probes, where, heads, levels, square = arrays
-    while True:
-        task = increment(taken)
-        if task >= count:
-            return
-        for p in range(tasks[2 * task], tasks[2 * task + 1]):
+    """Do the tasks that are not yet taken, and overwrite `diagonal` with the reciprocals of the factor's."""
+    taken, done, failed, H, diagonal, L, probes, tasks, where, heads, levels, square = arrays
+    for task in range(count):
+        low, high = tasks[2 * task], tasks[2 * task + 1]
+        if not claim(at(taken, low)):
+            continue
+        for p in range(low, high):
             first, width, height = extent(s, p)
             target = _Target(at(L, s.start[p]), width, height, where, at(probes, PROBES * first), freeze)
             _load(e, s, blocks, p, H, diagonal, target)

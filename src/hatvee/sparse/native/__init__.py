@@ -14,14 +14,14 @@ import ctypes
 import hashlib
 import os
 import sys
-from collections.abc import Callable, Hashable
-from functools import cache
+from collections.abc import Callable, Hashable, Iterable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from hatvee import machine
+from hatvee import machine, threads
 
 Pointer = Any  # an array, or within a kernel the address of its first entry
 T = TypeVar("T", bound=tuple[Any, ...])
@@ -85,6 +85,10 @@ class kernel:
         entry = self._entries.get(flat.kinds) or self._entries.setdefault(flat.kinds, self._load(flat.kinds))
         entry(result, None, flat.arrays)
         return result.value
+
+    def side_by_side(self, calls: Iterable[tuple[Any, ...]]) -> None:
+        """Run the loop on each tuple of arguments, in a thread for each."""
+        threads.run([partial(self, *args) for args in calls])
 
     def _load(self, kinds: Any) -> Any:
         from hatvee.sparse.native.product import tiles

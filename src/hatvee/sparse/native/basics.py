@@ -15,6 +15,7 @@ PADDING = 8  # doubles past the end of a matrix that whole vectors may read
 AHEAD = 512  # how many doubles before their use it pays to prefetch them
 
 INT, INT32, DOUBLE, VOID = ir.IntType(64), ir.IntType(32), ir.DoubleType(), ir.VoidType()
+_BYTE = ir.IntType(8)
 
 
 def constant(value: Any) -> int | None:
@@ -76,23 +77,29 @@ def prefetch(numbers: Pointer, count: int) -> None:
 
 
 @operation
-def increment(builder: Any, counter: Any) -> Any:
-    """Add 1 atomically and return the old value."""
-    return builder.atomic_rmw("add", counter, INT(1), "monotonic")
+def claim(builder: Any, flag: Any) -> Any:
+    """Set a flag, which is a byte, to 1. This gives 1 to the first thread that does so, and 0 to the others."""
+    return builder.sub(INT(1), builder.zext(builder.atomic_rmw("xchg", flag, _BYTE(1), "monotonic"), INT))
 
 
 @operation
 def publish(builder: Any, flag: Any) -> None:
     """Set a flag to 1. A thread that observes it sees all that this one wrote before."""
-    builder.store_atomic(INT(1), flag, "release", 8)
+    builder.store_atomic(_BYTE(1), flag, "release", 1)
 
 
 @operation
 def observe(builder: Any, flag: Any) -> Any:
     """Read a flag that another thread may publish."""
-    return builder.load_atomic(flag, "acquire", 8)
+    return builder.zext(builder.load_atomic(flag, "acquire", 1), INT)
 
 
 @operation
 def give_way(builder: Any) -> None:
     call(builder, "SwitchToThread" if sys.platform == "win32" else "sched_yield", INT32)
+
+
+@step
+def wait_for(flag: Pointer) -> None:
+    while not observe(flag):
+        give_way()
