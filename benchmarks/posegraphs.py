@@ -140,6 +140,42 @@ def small_graphs():
     return fastest_solver(SMALL)
 
 
+def building(n=3000):
+    """A chain of poses in SE3. The answer is its cost at the starting values."""
+    rng, sigma = np.random.default_rng(0), np.full(6, 0.1)
+    X, ids = hv.SE3.random(n, rng), np.arange(n)
+    Z = X[:-1].between(X[1:]) + sigma * rng.standard_normal((n - 1, 6))
+    poses, steps = list(X), list(Z)
+    their_poses, their_steps = ([gtsam.Pose3(matrix) for matrix in Y.as_matrix()] for Y in (X, Z))
+
+    def at_once():
+        graph = hv.PoseGraph(hv.SE3)
+        graph.add_poses(ids, X)
+        graph.add_edges(ids[:-1], ids[1:], Z, sigma=sigma)
+        return graph
+
+    def one_by_one():
+        graph = hv.PoseGraph(hv.SE3)
+        for k, pose in enumerate(poses):
+            graph.add_poses(k, pose)
+        for k, step in enumerate(steps):
+            graph.add_edges(k, k + 1, step, sigma=sigma)
+        return graph
+
+    def theirs():
+        graph, values, noise = gtsam.NonlinearFactorGraph(), gtsam.Values(), gtsam.noiseModel.Diagonal.Sigmas(sigma)
+        for k, pose in enumerate(their_poses):
+            values.insert(k, pose)
+        for k, step in enumerate(their_steps):
+            graph.add(gtsam.BetweenFactorPose3(k, k + 1, step, noise))
+        return graph, values
+
+    peer = {"GTSAM": Call(theirs, lambda built: 2 * built[0].error(built[1]))}
+    for how, build in {"as arrays": at_once, "a call for each": one_by_one}.items():
+        call = Call(build, lambda graph: graph.solve(max_iterations=0).initial_cost)
+        yield compare(f"{n:,} poses and their edges, {how}", call, peer)
+
+
 def gauss_newton():
     for name in USUAL:
         yield race(name, ours(name, "log"), gtsam_plain(name))
@@ -197,6 +233,7 @@ def marginals():
 TABLES = [
     Table(fastest_solver, least=1.5, mean=5),
     Table(small_graphs),
+    Table(building, least=1),
     Table(gauss_newton, least=3),
     Table(certificate_chordal, mean=2),
     Table(certificate_log, mean=2),

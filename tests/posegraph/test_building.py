@@ -80,6 +80,8 @@ def test_large_ids_stay_exact(tmp_path):
         (lambda g: g.add_edges(1, 2, FORWARD, trusted=[0]), "trusted"),
         (lambda g: g.add_poses([5, 5], FORWARD), "pose 5 is given a starting value twice"),
         (lambda g: g.add_sightings(7, 1, [0, 0]), "id 1 names both"),
+        (lambda g: g.add_sightings([7, 8], [9, 7], [0, 0]), "id 7 names both"),
+        (lambda g: g.add_landmarks(np.arange(100), [0, 0]), "id 0 names both"),
         (lambda g: g.add_priors(1, [0, 0, 0]), "length 2"),
         (lambda g: g.add_priors(1, [0, np.nan]), "finite"),
         (lambda g: g.fix(9), "id 9"),
@@ -145,6 +147,22 @@ def test_growing_a_graph_ends_where_the_whole_does():
         graph.add_edges(run.i[new], run.j[new], run.Z[new], sigma=run.sigma)
         result = graph.solve(initial=result)
     assert result.cost == pytest.approx(run.graph().solve().cost, rel=1e-7)
+
+
+def test_calls_of_any_size_build_the_same_graph(rng, tmp_path):
+    run, graph = simulate(400), hv.PoseGraph(SE2, "log")
+    cuts = np.cumsum(rng.choice([1, 1, 1, 5, 50], 100))
+    for poses, edges in zip(np.split(rng.permutation(400), cuts), np.split(np.arange(len(run.i)), cuts), strict=True):
+        graph.add_poses(poses, run.truth[poses])
+        graph.add_edges(run.i[edges], run.j[edges], run.Z[edges], sigma=run.sigma)
+        if len(poses):
+            with pytest.raises(hv.InputError, match=f"pose {poses[0]} is given a starting value twice"):
+                graph.add_poses(int(poses[0]), FORWARD)
+        if len(poses) == 5:
+            graph.solve(max_iterations=0)
+    graph.solve().write(tmp_path / "pieces.g2o")
+    run.graph(run.truth).solve().write(tmp_path / "whole.g2o")
+    assert (tmp_path / "pieces.g2o").read_text() == (tmp_path / "whole.g2o").read_text()
 
 
 def test_graphs_and_results_pickle():

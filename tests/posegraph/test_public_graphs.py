@@ -87,7 +87,7 @@ def test_four_false_closures_for_each_true_one(data):
     """A false edge that gets in first bends the map to fit itself, and must not be believed for that."""
     for rng in map(np.random.default_rng, range(8)):
         graph = hv.PoseGraph.read(data / "pose_graphs" / "CSAIL.g2o")
-        edges, n = graph._read[0], len(graph._ids["pose"])
+        edges, n = graph._read[0], len(graph._ids["pose"].sorted)
         closures = edges.information[~edges.trusted]
         i, j = rng.integers(0, n, (2, 4 * len(closures)))
         i, j = i[apart := abs(i - j) > 1], j[apart]

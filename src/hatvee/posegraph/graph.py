@@ -8,22 +8,24 @@ from typing import Any, Generic
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hatvee.errors import InputError
+from hatvee.errors import InputError, every
 from hatvee.formats import FilePath, GraphFile, to_g2o_units
 from hatvee.formats.graph import among, distinct
 from hatvee.formats.text import counted
 from hatvee.groups import SE2, SE3, Group
 from hatvee.posegraph import files
+from hatvee.posegraph.arguments import id_batches, information, rows
 from hatvee.posegraph.certificate import Certificate, check
-from hatvee.posegraph.ids import NO_IDS, places, read_ids
+from hatvee.posegraph.ids import IdSet, places, read_ids, repeated
 from hatvee.posegraph.network import Measurements, Network, State, joined, unrepeated
 from hatvee.posegraph.objectives import ERRORS, has_chordal, translation_size
 from hatvee.posegraph.result import G, PoseGraphResult
 from hatvee.posegraph.solving import Solve
 from hatvee.posegraph.start import filled
-from hatvee.solver.noise import as_matrix, noise_root
 from hatvee.solver.space import overwritten
-from hatvee.solver.variables import read_value
+from hatvee.solver.variables import read_value, spread
+
+OTHER = {"pose": "landmark", "landmark": "pose"}
 
 
 class PoseGraph(Generic[G]):
@@ -47,10 +49,9 @@ class PoseGraph(Generic[G]):
             groups = "SE2 and SE3" if objective == "g2o" else "SO(n) and SE(n)"
             raise InputError(f"the {objective} objective is for {groups}, not for {group}")
         self.group, self.objective = group, objective
-        self._ids = {"pose": NO_IDS, "landmark": NO_IDS}  # all that are named, sorted
-        self._given = NO_IDS  # those that have a value, sorted
-        self._values: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {"pose": [], "landmark": []}
-        self._fixed = NO_IDS
+        self._ids = {"pose": IdSet(), "landmark": IdSet()}  # all that are named
+        self._given, self._fixed = IdSet(), IdSet()  # those that have a value, and those that keep it
+        self._values: dict[str, list[tuple[np.ndarray, ...]]] = {"pose": [], "landmark": []}
         self._file: GraphFile | None = None
         self._read: list[Measurements] = []
         self._added: list[Measurements] = []
@@ -68,8 +69,8 @@ class PoseGraph(Generic[G]):
         file = files.read(path, ignore=ignore, repair=repair, blocks_only=objective == "chordal")
         group: Any = SE2 if file.dimension == 2 else SE3
         graph = cls(group, objective)
-        graph._file, graph._fixed = file, file.fixed.astype(np.uint64)
-        graph._ids = {"pose": file.pose_ids, "landmark": file.point_ids}
+        graph._file, graph._ids = file, {"pose": IdSet(file.pose_ids), "landmark": IdSet(file.point_ids)}
+        graph._fixed.add(file.fixed.astype(np.uint64))
         graph._read = [files.measurements(file, records) for records in file.edges]
         graph._count = sum(map(len, file.edges))
         graph._give("pose", file.poses.ids[:, 0], files.elements(file.poses.values).params)
@@ -78,41 +79,41 @@ class PoseGraph(Generic[G]):
 
     def add_poses(self, ids: ArrayLike, poses: G) -> None:
         """Give poses their starting values, once each."""
-        (ids,), X = _batch(ids=ids), self._elements("poses", poses)
-        self._give("pose", ids.ravel(), _spread("poses", X.params, ids.shape, 1))
+        (ids,), X = id_batches(ids=ids), self._elements("poses", poses)
+        self._give("pose", ids.ravel(), rows("poses", X.params, ids.shape, 1))
 
     def add_landmarks(self, ids: ArrayLike, points: ArrayLike) -> None:
         """Give landmarks their starting values, once each. They cannot share ids with poses."""
-        (ids,) = _batch(ids=ids)
-        self._give("landmark", ids.ravel(), _spread("points", self._points("points", points), ids.shape, 1))
+        (ids,) = id_batches(ids=ids)
+        self._give("landmark", ids.ravel(), rows("points", self._points("points", points), ids.shape, 1))
 
     def add_edges(self, i: ArrayLike, j: ArrayLike, Z: G, *, trusted: ArrayLike = False, **noise: Any) -> None:
         """Add measurements Z ≈ Xi⁻¹ Xj, with `sigma=`, `covariance=` or `information=`.
 
         `robust=True` never rejects an edge that is `trusted`.
         """
-        i, j = _batch(i=i, j=j)
-        if (i == j).any():
+        i, j = id_batches(i=i, j=j)
+        if not every(i != j):
             raise InputError(f"an edge joins pose {i[i == j][0]} to itself; its ends must differ")
         self._add("edge", [i, j], self._elements("Z", Z), noise, trusted)
 
     def add_priors(self, ids: ArrayLike, Z: G | ArrayLike, **noise: Any) -> None:
         """Add measurements of whole poses or, if `Z` is an array, of their positions. Noise is as for edges."""
         if isinstance(Z, Group):
-            self._add("prior", _batch(ids=ids), self._elements("Z", Z), noise)
+            self._add("prior", id_batches(ids=ids), self._elements("Z", Z), noise)
         else:
-            self._add("position", _batch(ids=ids), self._points("Z", Z), noise)
+            self._add("position", id_batches(ids=ids), self._points("Z", Z), noise)
 
     def add_sightings(self, poses: ArrayLike, landmarks: ArrayLike, z: ArrayLike, **noise: Any) -> None:
         """Add measurements z ≈ X⁻¹ p of landmarks in the frames of poses, both by id. Noise is as for edges."""
-        self._add("sighting", _batch(poses=poses, landmarks=landmarks), self._points("z", z), noise)
+        self._add("sighting", id_batches(poses=poses, landmarks=landmarks), self._points("z", z), noise)
 
     def fix(self, ids: ArrayLike) -> None:
         """Hold these poses or landmarks where they start."""
         ids = read_ids("ids", ids).ravel()
-        if len(unknown := ids[~among(ids, self._ids["pose"]) & ~among(ids, self._ids["landmark"])]):
+        if len(unknown := ids[~(self._ids["pose"].holds(ids) | self._ids["landmark"].holds(ids))]):
             raise InputError(f"cannot fix id {unknown[0]}: the graph has no such pose or landmark")
-        self._fixed = distinct(np.append(self._fixed, ids))
+        self._fixed.add(ids)
 
     def solve(
         self,
@@ -159,17 +160,18 @@ class PoseGraph(Generic[G]):
         self._source().write(path, network, start, np.empty(0, np.int64))
 
     def __repr__(self) -> str:
-        counts = [counted(len(ids), role) for role, ids in self._ids.items() if len(ids) or role == "pose"]
+        counts = [counted(len(ids.sorted), role) for role, ids in self._ids.items() if ids or role == "pose"]
         return f"<{self.group} graph of {', '.join(counts)} and {counted(self._count, 'edge')}>"
 
     def _source(self) -> files.Source:
-        return files.Source(self._file, tuple(self._added), self._given)
+        return files.Source(self._file, tuple(self._added), self._given.sorted)
 
     def _network(self) -> Network:
         if not self._count:
             raise InputError("the graph has no edges, so there is nothing to solve")
-        ids, point_ids = self._ids.values()
-        fixed = among(np.append(ids, point_ids), self._fixed)
+        ids, point_ids = (ids.sorted for ids in self._ids.values())
+        fixed = self._fixed.holds(np.append(ids, point_ids))
+        self._added = joined(self._added)  # so that the next solve of a growing graph need not join them again
         return Network(self.group, self.objective, ids, point_ids, fixed, joined(self._read + self._added))
 
     def _state(self, initial: PoseGraphResult | None = None) -> tuple[State, np.ndarray]:
@@ -179,9 +181,11 @@ class PoseGraph(Generic[G]):
         return State(self.group._of(poses), points), np.concatenate([known_poses, known_points])
 
     def _gathered(self, role: str, default: np.ndarray, initial: PoseGraphResult | None) -> tuple[Any, np.ndarray]:
+        if len(self._values[role]) > 1:
+            self._values[role] = [tuple(map(np.concatenate, zip(*self._values[role], strict=True)))]
         batches = self._values[role] + ([self._earlier(role, initial)] if initial else [])
-        changes = [(places(ids, self._ids[role]), values) for ids, values in batches]
-        known = np.zeros(len(self._ids[role]), bool)
+        changes = [(places(ids, self._ids[role].sorted), values) for ids, values in batches]
+        known = np.zeros(len(self._ids[role].sorted), bool)
         for index, _ in changes:
             known[index] = True
         return overwritten(np.broadcast_to(default, (len(known), len(default))), changes), known
@@ -189,45 +193,42 @@ class PoseGraph(Generic[G]):
     def _earlier(self, role: str, result: PoseGraphResult) -> tuple[np.ndarray, np.ndarray]:
         """The ids and values that an earlier result hands on: not those that are fixed at a value given since."""
         ids, values = (result.ids, result.poses.params) if role == "pose" else (result.landmark_ids, result.landmarks)
-        pinned = among(ids, self._fixed) & among(ids, self._given) & ~among(ids, result._setting.source.given)
-        wanted = among(ids, self._ids[role]) & ~pinned
+        pinned = self._fixed.holds(ids) & self._given.holds(ids) & ~among(ids, result._setting.source.given)
+        wanted = self._ids[role].holds(ids) & ~pinned
         return ids[wanted], values[wanted]
 
     def _give(self, role: str, ids: np.ndarray, values: np.ndarray) -> None:
-        given = np.sort(np.append(self._given, ids), kind="stable")
-        named = self._named({role: ids})
-        if len(twice := given[1:][given[1:] == given[:-1]]):
+        _refuse_clashes(ids, self._ids[OTHER[role]])
+        if len(twice := self._given.common(ids)) or len(twice := repeated(ids)):
             raise InputError(f"{role} {twice[0]} is given a starting value twice")
-        self._ids, self._given = named, given
+        self._ids[role].add(ids)
+        self._given.add(ids)
         self._values[role].append((ids, values))
 
     def _add(self, kind: Any, ends: list[np.ndarray], value: Any, noise: dict[str, Any], trusted: Any = True) -> None:
         batch, count, is_element = ends[0].shape, ends[0].size, isinstance(value, Group)
-        values = _spread("the measurement", value.params if is_element else value, batch, 1)
-        if np.asarray(trusted).dtype != bool:
+        values = rows("the measurement", value.params if is_element else value, batch, 1)
+        if (mask := np.array(trusted)).dtype != bool:
             raise InputError(f"trusted is {trusted!r:.80}; it must be True, False or an array of them")
-        trusted = _spread("trusted", np.array(trusted), batch, 0)
-        W = _information(f"{kind}s", batch, value.dof if is_element else values.shape[1], noise)
+        trusted = rows("trusted", mask, batch, 0)
+        W = information(f"{kind}s", batch, value.dof if is_element else values.shape[1], noise)
         if self.objective == "g2o" and W.shape[-1] == 6:
             W = to_g2o_units(W)
-        W = np.broadcast_to(W, (count, *W.shape)) if W.ndim == 2 else unrepeated(_spread("the noise", W, batch, 2))
-        ids = np.column_stack([end.ravel() for end in ends])
-        self._ids = self._named({"pose": ids[:, 0], "landmark": ids[:, 1]} if kind == "sighting" else {"pose": ids})
+        W = spread(W[None], (count, *W.shape)) if W.ndim == 2 else unrepeated(rows("the noise", W, batch, 2))
+        ids = np.array(ends).reshape(len(ends), count).T
+        named = {"pose": ids[:, 0], "landmark": ids[:, 1]} if kind == "sighting" else {"pose": ids.ravel("K")}
+        if kind == "sighting":
+            _refuse_clashes(ids[:, 0], IdSet(distinct(ids[:, 1])))
+        for role, some in named.items():
+            _refuse_clashes(some, self._ids[OTHER[role]])
+        for role, some in named.items():
+            self._ids[role].add(some)
         if count:
             offset = self.group.identity(count) if kind in ("prior", "sighting") else None
-            value, positions = self.group._of(values) if is_element else values, self._count + np.arange(count)
+            value = self.group._of(values) if is_element else values
+            positions = np.arange(self._count, self._count + count)
             self._added.append(Measurements(kind, ids, value, offset, W, positions, trusted))
             self._count += count
-
-    def _named(self, new: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """The ids of poses and of landmarks, with these among them."""
-        named = dict(self._ids)
-        for role, ids in new.items():
-            ids = distinct(ids[~among(ids, named[role])])
-            if len(clashes := ids[among(ids, named["landmark" if role == "pose" else "pose"])]):
-                raise InputError(f"id {clashes[0]} names both a pose and a landmark; they cannot share ids")
-            named[role] = np.insert(named[role], named[role].searchsorted(ids), ids)
-        return named
 
     def _elements(self, name: str, X: Any) -> Any:
         if type(X) is not self.group:
@@ -248,30 +249,6 @@ def _check_objective(objective: Any) -> None:
         raise InputError(f"the objective is {objective!r:.80}; it must be one of {', '.join(ERRORS)}")
 
 
-def _batch(**named: Any) -> list[np.ndarray]:
-    arrays = [read_ids(name, ids) for name, ids in named.items()]
-    try:
-        return list(np.broadcast_arrays(*arrays))
-    except ValueError:
-        shapes = " and ".join(str(array.shape) for array in arrays)
-        raise InputError(f"{' and '.join(named)} have shapes {shapes}; they must broadcast") from None
-
-
-def _spread(name: str, array: np.ndarray, batch: tuple[int, ...], rank: int) -> np.ndarray:
-    """One row for each of the batch. It may share the array's memory."""
-    own, item = array.shape[: array.ndim - rank], array.shape[array.ndim - rank :]
-    try:
-        return np.ascontiguousarray(np.broadcast_to(array, batch + item).reshape(-1, *item))
-    except ValueError:
-        raise InputError(f"{name} has batch shape {own}, but the ids have shape {batch}") from None
-
-
-def _information(name: str, batch: tuple[int, ...], m: int, noise: dict[str, Any]) -> np.ndarray:
-    if unknown := noise.keys() - {"sigma", "covariance", "information"}:
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}; give sigma, covariance or information")
-    R = as_matrix(noise_root(name, batch, m, **noise), m)
-    W = R.mT @ R
-    if noise.get("information") is not None and np.shape(noise["information"])[-2:] == (m, m):
-        given = np.asarray(noise["information"], float)  # its digits are kept, unless rounding had to be removed
-        W = np.where(np.isclose(W, given, rtol=1e-13, atol=0), (given + given.mT) / 2, W)
-    return W
+def _refuse_clashes(ids: np.ndarray, others: IdSet) -> None:
+    if len(clashes := others.common(ids)):
+        raise InputError(f"id {clashes[0]} names both a pose and a landmark; they cannot share ids")

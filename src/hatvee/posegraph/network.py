@@ -38,7 +38,12 @@ class Measurements(NamedTuple):
 def joined(batches: Sequence[Measurements]) -> list[Measurements]:
     """One batch for each kind that occurs, edges first."""
     kinds = [[m for m in batches if m.kind == kind] for kind in ("edge", "sighting", "prior", "position")]
-    return [Measurements(same[0].kind, *map(join, list(zip(*same, strict=True))[1:])) for same in kinds if same]
+    return [same[0] if len(same) == 1 else _joined(same) for same in kinds if same]
+
+
+def _joined(same: Sequence[Measurements]) -> Measurements:
+    whole = Measurements(same[0].kind, *map(join, list(zip(*same, strict=True))[1:]))
+    return whole._replace(information=unrepeated(whole.information))
 
 
 def join(fields: Sequence[Any]) -> Any:
