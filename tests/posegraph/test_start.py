@@ -7,8 +7,9 @@ from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
 
 import hatvee as hv
 from examples.make_graph import simulate
-from hatvee import SE2, SE3, SO2
+from hatvee import SE2, SE3, SE23, SO2, Sim3
 from hatvee.posegraph.forest import compose_along_forest, lowest_in_part, spanning_edges
+from hatvee.posegraph.guess import chordal_guess
 from hatvee.posegraph.network import GraphProblem, State
 from hatvee.posegraph.objectives import straight_step
 
@@ -40,6 +41,45 @@ def test_any_start_reaches_the_optimum(rng, dimension, noise):
         assert result.converged
         assert result.cost < best * (1 + 1e-6)
         assert result[0].approx_equal(result.initial_poses[0], 1e-14)
+
+
+def with_more_parts(group, poses, rng):
+    """The poses, with scales that drift or with velocities."""
+    n = len(poses)
+    more = (
+        {"scale": np.exp(rng.normal(0, 0.03, n).cumsum())} if group is Sim3 else {"velocity": rng.normal(size=(n, 3))}
+    )
+    return group.from_parts(rotation=poses.rotation, translation=poses.translation, **more)
+
+
+@pytest.mark.parametrize("group", [Sim3, SE23])
+def test_the_guess_from_exact_edges_is_exact(rng, group):
+    run, graph = simulate(300, 3), hv.PoseGraph(group)
+    truth = with_more_parts(group, run.truth, rng)
+    root = rng.normal(size=(len(run.i), group.dof, group.dof))
+    graph.add_edges(run.i, run.j, truth[run.i].between(truth[run.j]), information=root @ root.mT + np.eye(group.dof))
+    graph.add_priors(7, truth[7])
+    guess = chordal_guess(graph._network(), State(group.random(300, rng=rng), np.empty((0, 0))))
+    assert abs(guess.poses - truth).max() < 1e-7
+
+
+@pytest.mark.parametrize("group", [Sim3, SE23])
+def test_drifting_similarities_and_extended_poses_reach_the_optimum(group):
+    """From the odometry alone, the descent ends at several times this cost."""
+    rng, run, graph = np.random.default_rng(1), simulate(2000, 3, rotation_noise=0.08), hv.PoseGraph(group)
+    truth, sigma = with_more_parts(group, run.truth, rng), np.append(run.sigma, [0.02] * (group.dof - 6))
+    Z = truth[run.i].between(truth[run.j]) + sigma * rng.normal(size=(len(run.i), group.dof))
+    graph.add_edges(run.i, run.j, Z, sigma=sigma)
+    truth = State(truth, np.empty((0, 0)))
+    assert graph.solve().cost < GraphProblem(graph._network(), truth).solve(truth).cost * (1 + 1e-6)
+
+
+def test_scales_that_no_edge_weighs_follow_from_the_translations(noisy):
+    (truth, i, j, _), graph = noisy(Sim3), hv.PoseGraph(Sim3)
+    i, j = np.append(i, j), np.append(j, i)
+    graph.add_poses(range(12), truth + np.outer(np.arange(12) > 0, [0, 0, 0, 0.3, 0, 0, 0.1]))
+    graph.add_edges(i, j, truth[i].between(truth[j]), information=np.diag([1.0] * 6 + [0.0]))
+    assert abs(graph.solve().poses - truth).max() < 1e-8
 
 
 def test_a_loop_that_the_rotations_alone_close_wrongly():

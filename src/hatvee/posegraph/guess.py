@@ -2,6 +2,7 @@
 
 It solves two linear problems (Martinec and Pajdla 2007; Carlone et al. 2015). First the rotations, with
 RᵀR = I dropped and restored afterwards. Then the translations, which are linear once the rotations are known.
+Sim3's scales come between the two, since their logarithms add along edges. SE23's velocities are like translations.
 """
 
 from __future__ import annotations
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hatvee.groups import Sim3
+from hatvee.groups.affine import Affine
 from hatvee.posegraph.forest import lowest_in_part
 from hatvee.posegraph.network import Network, State, join
 from hatvee.posegraph.objectives import harmonic_mean, rotation, rotations_of, translation_size
@@ -46,24 +49,26 @@ def _links(network: Network) -> _Links:
 
 def chordal_guess(network: Network, state: State, rotations: Any = None) -> State:
     """Values near the optimum, or the best ones with these `rotations`. What is held or free stays as in `state`."""
-    guess, n = _Guess(network, state), len(network.ids)
+    guess, group, n = _Guess(network, state), network.group, len(network.ids)
     if rotations is not None:
         guess.turn(guess.moving, rotations.params[guess.moving])
-    elif len(loose := guess.solve_rotations()) and guess.t:
+    elif len(loose := guess.solve_rotations()) and translation_size(group):
         guess.turn_loose_bodies(loose)
-    if guess.t:
-        guess.solve_translations()
-    return State(network.group._of(guess.X[:n]), guess.X[n:-1, : state.points.shape[1]])
+    if issubclass(group, Sim3):
+        guess.solve_scales()
+    for vector in range(group._vector_count if issubclass(group, Affine) else 0):
+        guess.solve_vectors(vector)
+    return State(group._of(guess.X[:n]), guess.X[n:-1, : state.points.shape[1]])
 
 
 class _Guess:
-    """`X` holds the `params` of all nodes. Both steps use one matrix, which has the blocks of the whole problem."""
+    """`X` holds the `params` of all nodes. All steps use one matrix, which has the blocks of the whole problem."""
 
     def __init__(self, network: Network, state: State):
         self.group: Any = network.group
         self.network, self.links, self.moving = network, _links(network), network.moving
-        self.rotations, self.t = rotations_of(self.group), translation_size(self.group)
-        self.d, n = self.rotations.point_size, len(network.ids)
+        self.rotations, self.d, n = rotations_of(self.group), self.group.point_size, len(network.ids)
+        self.t = 0 if self.group is self.rotations else self.d  # where the rotation begins
         self.X = np.empty((network.size + 1, self.group.param_size))
         self.X[:n], self.X[n:] = state.poses.params, self.group._identity()
         self.X[n:-1, : state.points.shape[1]] = state.points
@@ -72,7 +77,7 @@ class _Guess:
         self.factor = self.H.cholesky()
 
     def turn(self, nodes: np.ndarray, params: np.ndarray) -> None:
-        self.X[nodes, self.t :] = params
+        self.X[nodes, self.t : self.t + params.shape[1]] = params
 
     def solve_rotations(self) -> np.ndarray:
         """Minimise Σ κ‖Rj - Ri Rz‖². Gives each node's `body` if some are loose, and otherwise nothing.
@@ -81,7 +86,7 @@ class _Guess:
         prior. Then its lowest pose keeps its rotation, and names the body. All other nodes have body -1.
         """
         (i, j, Z, W), network, d = self.links, self.network, self.d
-        kappa, known = harmonic_mean(W, self.t, self.group.dof), np.append(network.held, True)
+        kappa, known = harmonic_mean(W, self.t, self.t + self.rotations.dof), np.append(network.held, True)
         body = np.empty(0, np.int64)
         if not kappa.all():
             body = lowest_in_part(network.size + 1, i[kappa > 0], j[kappa > 0])
@@ -121,19 +126,32 @@ class _Guess:
         nodes = np.flatnonzero(body >= 0)
         self.turn(nodes, (self.rotations.from_matrix(M, project=True)[number[nodes]] @ X[nodes].rotation).params)
 
-    def solve_translations(self) -> None:
-        """Minimise the translations' part of the cost, exactly."""
-        (i, j, Z, W), d, H = self.links, self.d, self.H
-        rows = _translation_rows(self.group)(self.X.take(i, axis=0), self.X.take(j, axis=0), Z.params, W)
+    def solve_scales(self) -> None:
+        """Minimise Σ w (log sj - log si - log sz)². The d columns of the matrix's blocks all get the same answer."""
+        (i, j, Z, W), s, I = self.links, self.X[:, -1], np.eye(self.d)
+        root = np.sqrt(abs(W[:, -1:, -1]))
+        misfit = root * np.log(s[j] / s[i] / Z.scale)[:, None]
+        s *= np.exp(self._steps(root[:, None] * np.hstack([-I, I]), misfit.repeat(self.d, axis=1))[:, 0])
+
+    def solve_vectors(self, vector: int) -> None:
+        """Minimise the part of the cost that the translations have, or a further vector of the group, exactly."""
+        (i, j, Z, W), vectors = self.links, self.group._split(self.X)[1]
+        rows = _vector_rows(self.group, vector)(self.X.take(i, axis=0), self.X.take(j, axis=0), Z.params, W)
+        vectors[vector] += self._steps(*rows)
+
+    def _steps(self, J: np.ndarray, r: np.ndarray) -> np.ndarray:
+        """For each node, the step δ that minimises Σ ‖r + J (δi, δj)‖²."""
+        d, H = self.d, self.H
         H.zero()
-        H.add_rows(0, (d, d), *rows)
+        H.add_rows(0, (d, d), J, r)
         solved = self.factor.factorize(freeze=True)
         if len(self.factor.frozen):
             stiffness = H.diagonal().reshape(-1, d).sum(axis=1).repeat(d)
             solved = self.factor.factorize(RELUCTANCE * stiffness, freeze=True)
+        steps = np.zeros((len(self.moving) + 1, d))  # the last for what is held
         if solved:
-            steps = np.append(self.factor.solve(H.gradient), np.zeros(d)).reshape(-1, d)  # the last for what is held
-            self.X[:, :d] -= steps.take(self.network.blocks, axis=0)
+            steps[:-1] = self.factor.solve(-H.gradient).reshape(-1, d)
+        return steps.take(self.network.blocks, axis=0)
 
 
 def _nearest_rotations(group: Any, stacked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -181,13 +199,13 @@ def _pulls(group: Any) -> Formula:
 
 
 @cache
-def _translation_rows(group: Any) -> Formula:
-    """The whitened translation of E = Z⁻¹ Xi⁻¹ Xj, after its Jacobian in ti and tj."""
-    d = group.point_size
+def _vector_rows(group: Any, vector: int) -> Formula:
+    """The whitened translation, or further vector, of E = Z⁻¹ Xi⁻¹ Xj, after its Jacobian in ti and tj."""
+    own = group._split(np.arange(group.dof))[1][vector]
 
     def rows(xi: Any, xj: Any, z: Any, W: Any) -> tuple[Any, Any]:
-        Xi, Xj, Z = map(group._of, (xi, xj, z))
-        A = semidefinite_root(W[:d, :d])[0] @ (Xi.rotation @ Z.rotation).as_matrix().T
-        return np.hstack([-A, A]), A @ (Xj.translation - Xi.translation - Xi.rotation.apply(Z.translation))
+        (Ri, ti), (_, tj), (Rz, tz) = (group._of(x)._parts() for x in (xi, xj, z))
+        A = semidefinite_root(W[np.ix_(own, own)])[0] @ (Ri @ Rz).inverse().as_matrix()
+        return np.hstack([-A, A]), A @ (tj[vector] - ti[vector] - Ri.apply(tz[vector]))
 
     return Formula(rows, *[(group.param_size,)] * 3, (group.dof, group.dof))

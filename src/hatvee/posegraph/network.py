@@ -13,6 +13,7 @@ import numpy as np
 
 from hatvee.errors import InputError
 from hatvee.groups import Group
+from hatvee.groups.affine import Affine
 from hatvee.lazy import lazy
 from hatvee.posegraph import objectives
 from hatvee.posegraph.forest import lowest_in_part
@@ -159,8 +160,8 @@ class GraphProblem:
     """A network as a `Problem`, with one term for each batch of measurements."""
 
     def __init__(self, network: Network, state: State):
-        rigid = objectives.translation_size(network.group)
-        self.problem = problem = Problem({network.group: objectives.straight_step} if rigid else None)
+        retractions: Any = {network.group: objectives.straight_step} if issubclass(network.group, Affine) else {}
+        self.problem = problem = Problem(retractions)
         n, self._no_points = len(network.ids), state.points[:0]
         self.poses = problem.variable(state.poses, name="poses")
         self.points = problem.variable(state.points, name="landmarks") if len(state.points) else None

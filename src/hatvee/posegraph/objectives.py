@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hatvee.calculus import Vector, jit
-from hatvee.groups import Group
+from hatvee.groups import SO3, Group, Sim3
 from hatvee.groups.affine import Rigid
 from hatvee.groups.rotation import Rotation
 from hatvee.tracing import Formula
@@ -58,8 +58,8 @@ def sighting(X: Any, point: Vector, z: Vector, S: Any) -> Any:
 
 def straight_step(X: Any, delta: Vector) -> Any:
     """(R Exp θ, t + R ρ). A long step bends less than by Exp of the whole pose, so a map converges sooner."""
-    d = X.point_size
-    return X._build(X.rotation + delta[d:], [X.apply(delta[:d])])
+    (R, ts), (theta, rhos) = X._parts(), X._split(delta)
+    return X._build(R + theta, [R.apply(rho) + t for rho, t in zip(rhos, ts, strict=True)])
 
 
 def chordal_weights(group: type[Group], information: np.ndarray) -> np.ndarray:
@@ -114,9 +114,14 @@ def has_chordal(group: type[Group]) -> bool:
     return issubclass(group, Rotation) or translation_size(group) > 0
 
 
+def has_guess(group: type[Group]) -> bool:
+    """Whether the rest of an element follows linearly from its rotation."""
+    return issubclass(group, Rotation | Rigid | Sim3)
+
+
 def rotations_of(group: Any) -> Any:
-    return group._linear_group if translation_size(group) else group
+    return group._linear_group if issubclass(group, Rigid) else SO3 if issubclass(group, Sim3) else group
 
 
 def rotation(X: Any) -> Any:
-    return X.rotation if translation_size(type(X)) else X
+    return X.rotation if isinstance(X, Rigid | Sim3) else X

@@ -14,7 +14,7 @@ from hatvee.posegraph.files import Source
 from hatvee.posegraph.gauge import returned_to_start
 from hatvee.posegraph.guess import chordal_guess
 from hatvee.posegraph.network import GraphProblem, Network, State
-from hatvee.posegraph.objectives import chordal_weights, has_chordal, loop_error
+from hatvee.posegraph.objectives import chordal_weights, has_chordal, has_guess, loop_error
 from hatvee.posegraph.result import PoseGraphResult, Setting
 from hatvee.posegraph.robust import consistent_edges
 from hatvee.solver import Solution
@@ -61,7 +61,7 @@ class Solve:
 
     def _descend(self) -> Solution:
         """From the chordal guess, and from the start if that costs less. Unless warm, it may be a local minimum."""
-        if not has_chordal(self.network.group):
+        if not has_guess(self.network.group):
             return self._minimize(self.start)
         _ = self.problem.problem.structure  # made first, so that the guess shares its analysis
         guess = chordal_guess(self.network, self.start)

@@ -15,7 +15,7 @@ import numpy as np
 from hatvee.formats.information import diagonal_blocks, to_g2o_units
 from hatvee.posegraph.guess import chordal_guess
 from hatvee.posegraph.network import GraphProblem, Network, State
-from hatvee.posegraph.objectives import has_chordal, translation_size
+from hatvee.posegraph.objectives import has_guess, translation_size
 from hatvee.sparse import Structure
 
 DRAWS = 16  # of simulated noise, and two more for each degree of freedom
@@ -48,7 +48,7 @@ class Tester:
         network, starts = self.network.with_edges(kept), [self._state]
         problem = GraphProblem(network, self._state)
         structure = problem.problem.structure
-        if has_chordal(network.group):
+        if has_guess(network.group):
             starts.append(chordal_guess(network, self._state))
         self._state = problem.state(problem.solve(min(starts, key=lambda s: problem.at(s).cost), tolerance=ROUGH))
         left, misfit = self._fit(structure, kept)
