@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -50,6 +50,7 @@ _ELEMENTWISE: dict[str, Callable[..., tuple[Any, ...]]] = {
 }
 _FLAT = CONDITIONS | {"floor"}
 _SINGULAR = frozenset({"divide", "sqrt", "power", "arctan2", "exp", "expm1", "log", "log1p", "step"})
+_MANY_ROWS = 32  # in a matrix, from which it may be made by columns
 
 
 def pull(function: Callable[[Traced], Any], x: Any, cotangent: Traced) -> Traced:
@@ -59,13 +60,29 @@ def pull(function: Callable[[Traced], Any], x: Any, cotangent: Traced) -> Traced
 
 
 def rows(linear: Callable[[Traced], Sequence[Traced]], shape: Shape) -> list[Traced]:
-    """The matrices of a linear map, such as a pullback: its results for each unit array of this shape."""
+    """The matrices of a linear map, such as a pullback: its results for each unit array of this shape.
+
+    Tall matrices are made by columns, which is forward mode. By rows, a long residual would take its length squared.
+    """
     unit = symbol(shape)
-    results = linear(unit)
-    size = math.prod(shape)
-    units = reshape(constant(np.arange(size)[:, None]) == np.arange(size), shape + shape)
-    stacked = Graph([unit], results).inline([units])
-    return [broadcast_to(many, shape + one.shape) for many, one in zip(stacked, results, strict=True)]
+    graph = Graph([unit], linear(unit))
+    if unit.size <= max(_MANY_ROWS, sum(y.size for y in graph.outputs)):
+        return _on_units(graph)
+    point = _copy(constant(np.ones(shape)))  # any will do, since the map is linear
+    return [_columns(y, point) for y in graph.inline([point])]
+
+
+def _on_units(graph: Graph) -> list[Traced]:
+    shape, size = graph.inputs[0].shape, graph.inputs[0].size
+    stacked = graph.inline([reshape(constant(np.arange(size)[:, None]) == np.arange(size), shape + shape)])
+    return [broadcast_to(many, shape + one.shape) for many, one in zip(stacked, graph.outputs, strict=True)]
+
+
+def _columns(y: Traced, x: Traced) -> Traced:
+    """The matrix of a linear map from x to y, from its own pullback."""
+    unit = symbol(y.shape)
+    (matrix,) = _on_units(Graph([unit], pullback(y, unit, [x])))
+    return transpose(matrix, [*range(y.ndim, matrix.ndim), *range(y.ndim)])
 
 
 def derivative(function: Callable[[Traced], Any], x: Traced) -> Traced:
@@ -145,20 +162,21 @@ def _guard(part: Traced, unused: Any) -> Any:
 def _scatter(node: Traced, c: Traced, wanted: list[bool]) -> list[Traced | None]:
     """The transpose of `take`: each number sums the cotangents of the places that it went to."""
     index = node.detail.ravel()
-    lengths = [arg.shape[-1] for arg in node.args]
-    order = np.argsort(index, kind="stable")
-    counts = np.bincount(index, minlength=sum(lengths))
-    places = np.full((sum(lengths), max(counts.max(initial=0), 1)), index.size)  # padded with the place of a zero
-    places[index[order], np.arange(index.size) - (counts.cumsum() - counts)[index[order]]] = order
     source = [reshape(c, (index.size,), len(node.tail)), constant([0.0])]
 
-    def collect(places: np.ndarray) -> Traced:
-        if (places[:, 1:] == index.size).all():
-            return take(source[: 1 + (places[:, 0] == index.size).any()], places[:, 0])
+    def collect(start: int, end: int) -> Traced:
+        order = np.flatnonzero((index >= start) & (index < end))
+        order = order[np.argsort(index[order], kind="stable")]
+        own = index[order] - start
+        counts = np.bincount(own, minlength=end - start)
+        places = np.full((end - start, max(counts.max(initial=0), 1)), index.size)  # padded with the place of a zero
+        places[own, np.arange(len(own)) - (counts.cumsum() - counts)[own]] = order
+        if places.shape[1] == 1:
+            return take(source[: 1 + (counts == 0).any()], places[:, 0])
         return np.sum(take(source, places), axis=-1)
 
-    pieces = np.split(places, np.cumsum(lengths)[:-1])
-    return [collect(piece) if want else None for piece, want in zip(pieces, wanted, strict=True)]
+    spans = pairwise(accumulate((arg.shape[-1] for arg in node.args), initial=0))
+    return [collect(*span) if want else None for span, want in zip(spans, wanted, strict=True)]
 
 
 def _through_call(node: Traced, c: Traced, wanted: list[bool], guarded: bool) -> Sequence[Any]:

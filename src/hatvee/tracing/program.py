@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hatvee.lazy import lazy
-from hatvee.tracing.arrays import Arrays, work
+from hatvee.tracing.arrays import Arrays
 from hatvee.tracing.graph import Graph
-from hatvee.tracing.scalars import MAX_WORK, Line, unroll
+from hatvee.tracing.scalars import Line
 from hatvee.tracing.traced import Shape, Traced, broadcast
+from hatvee.tracing.unrolling import cut, is_light, unroll
 
 if TYPE_CHECKING:
     from hatvee.tracing.native import Kernel
@@ -41,7 +42,10 @@ class Program:
             return self._run_stages(arrays, dtype)
         count = math.prod(batch)
         rows = [_rows(array, lead, batch, x.shape) for array, lead, x in zip(arrays, leads, inputs, strict=True)]
-        results = self._kernel(dtype).run(rows, count) if self.line else self._run_arrays(rows, count, dtype)
+        if self.line:
+            results = self._kernel(dtype).run(rows, count)
+        else:
+            results = (self._run_halves if self._halves else self._run_arrays)(rows, count, dtype)
         if results is None or (len(batch) < 2 and self.line is not None):
             return results
         return [result.reshape(batch + result.shape[1:]) for result in results]
@@ -76,6 +80,22 @@ class Program:
     def _piece(self) -> int:
         return max(_PIECE // max(1, *(node.size for node in self.graph.nodes + self.graph.outputs)), 1)
 
+    # Of a graph that is too dense or too wide to unroll, the front is still compiled.
+
+    @lazy
+    def _halves(self) -> tuple[Program, Program] | None:
+        if (parts := cut(self.graph)) is None:
+            return None
+        front = Program(Graph(parts.inputs, parts.rest.inputs[-1:]))
+        front.line = parts.line
+        return front, Program(parts.rest, self.checked)
+
+    def _run_halves(self, rows: list[np.ndarray], count: int, dtype: np.dtype) -> list[np.ndarray] | None:
+        assert self._halves
+        (front, rest), known = self._halves, dict(zip(self.graph.inputs, rows, strict=True))
+        numbers = front._kernel(dtype).run([known[x] for x in front.graph.inputs], count) or ()
+        return rest._run_arrays([*rows, *numbers], count, dtype)
+
     # A step is whole-array work in the middle of a graph. What lies before and after it is still compiled.
 
     @lazy
@@ -85,7 +105,7 @@ class Program:
     @lazy
     def _stages(self) -> list[Program]:
         """A program for the arguments of each step, and one for the outputs."""
-        if not self.steps or sum(map(work, self.graph.nodes)) > MAX_WORK:
+        if not self.steps or not is_light(self.graph):
             return []
         known = self.graph.inputs + self.steps
         stages = []

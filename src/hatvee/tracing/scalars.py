@@ -1,24 +1,13 @@
-"""Unrolling: a flat graph as a straight line of operations on numbers, with constants folded and parts shared."""
+"""Numbers as a straight line of operations, with constants folded and parts shared."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from hatvee.tracing.arrays import Arrays, work
-from hatvee.tracing.graph import Graph, ordered
-from hatvee.tracing.traced import Traced
-
-# Compiling takes about 0.1 ms an operation, and past these sizes whole-array work runs as fast.
-MAX_WORK = 200_000  # before zeros are folded
-MAX_OPERATIONS = 12_000
-MAX_SCATTERED = 40_000  # operations, if they come in so many small nodes that whole arrays would gain little
-SMALL_NODE = 8  # operations
-MAX_NUMBERS = 1_500  # read and written for one element
-MAX_MOVED = 500  # likewise, if they are hardly more than moved
+_MOST_TESTS = 1_500  # in a sum of conditions that becomes logic
 
 
 class Scalar:
@@ -43,34 +32,6 @@ class Line(NamedTuple):
 
     outputs: list[list[Scalar | float]]  # each flattened
     operations: list[Scalar]  # in an order in which they can run
-
-
-def unroll(graph: Graph) -> Line | None:
-    """The straight line, or None if it would be too long."""
-    numbers = sum(x.size for x in graph.inputs + graph.outputs)
-    if numbers > MAX_NUMBERS or sum(map(work, graph.nodes)) > MAX_WORK:
-        return None
-    shared: dict[Any, Scalar] = {}
-    inputs = [
-        np.array([Scalar("input", (), shared, (i, k)) for k in range(x.size)], dtype=object).reshape(x.shape)
-        for i, x in enumerate(graph.inputs)
-    ]
-    with np.errstate(all="ignore"):
-        outputs = [array.ravel().tolist() for array in graph.walk(inputs, _Objects(np, object).apply)]
-    ends = (value for output in outputs for value in output)
-    operations = [value for value in ordered(ends, set()) if isinstance(value, Scalar)]
-    most = min(max(MAX_OPERATIONS, SMALL_NODE * len(graph.nodes)), MAX_SCATTERED)
-    if len(operations) > most or (numbers > MAX_MOVED and len(operations) < 2 * numbers):
-        return None
-    return Line(outputs, operations)
-
-
-class _Objects(Arrays):
-    def apply(self, node: Traced, values: list[Any]) -> Any:
-        return np.asarray(super().apply(node, values), dtype=object)
-
-    def elementwise(self, op: str) -> Callable[..., Any]:
-        return lambda *values: np.frompyfunc(partial(operate, op), len(values), 1)(*values)
 
 
 def operate(op: str, *args: Any) -> Any:
@@ -154,7 +115,7 @@ def _nonzero(a: Any, b: Any) -> Any:
     waiting = [a]
     while waiting:
         term = waiting.pop()
-        if type(term) is not Scalar or len(tests) > MAX_NUMBERS:
+        if type(term) is not Scalar or len(tests) > _MOST_TESTS:
             return None
         if term.op == "add":
             waiting += term.args

@@ -1,0 +1,101 @@
+"""Formulas that are long, wide or tall: they stay right, and they neither leave the kernel nor grow quadratically."""
+
+import numpy as np
+import pytest
+
+import hatvee as hv
+from hatvee import SE2, SE3
+from hatvee.tracing import Formula, finite_only, unrolling
+
+Chain = hv.Product(**{f"pose{k}": SE2 for k in range(16)})
+
+
+def program(compiled):
+    return next(iter(compiled.plans.values())).formula.program
+
+
+def differences(function, x, *args, h=1e-6):
+    steps = h * np.eye(x.dof if isinstance(x, hv.Manifold) else len(x))
+    return np.stack([(function(x + step, *args) - function(x + -step, *args)) / (2 * h) for step in steps], -1)
+
+
+@pytest.mark.parametrize("batch", [(), (0,), (1,), (3,), (2, 3)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_wide_sparse_result_comes_from_a_kernel(batch, dtype, rng):
+    tau = rng.normal(size=(*batch, Chain.dof)).astype(dtype)
+    expected = np.zeros((*batch, Chain.dof, Chain.dof), dtype)
+    for place in Chain.slices.values():
+        expected[..., place, place] = SE2.jr(tau[..., place])
+    np.testing.assert_array_equal(Chain.jr(tau), expected, strict=True)
+    assert Chain._run.jr.program._halves
+
+
+def test_a_wide_formula_keeps_its_rules_and_its_several_results(rng):
+    formula = Formula(lambda tau: (Chain.jr(tau), 2 * tau), (Chain.dof,), rules=finite_only)
+    tau = rng.normal(size=(3, Chain.dof))
+    J, twice = formula(tau)
+    assert formula.program._halves and np.array_equal(J, Chain.jr(tau)) and (twice == 2 * tau).all()
+    tau[2, 5] = np.nan
+    with pytest.raises(hv.InputError, match=r"(?s)index 2.*finite"):
+        formula(tau)
+
+
+def test_the_front_of_a_dense_formula_is_compiled(rng):
+    def whitened(X, Z, root: hv.Matrix):
+        return root @ hv.jacobian(lambda X: X - Z)(X), np.sum(Z.log()) > 0
+
+    compiled, root = hv.jit(whitened), rng.normal(size=(Chain.dof, Chain.dof))
+    X, Z = Chain.random((2, 2), rng), Chain.random(rng=rng)
+    J, positive = compiled(X, Z, root)
+    np.testing.assert_allclose(J, root @ Chain.jr_inv(X - Z), atol=1e-12)
+    assert (positive == (Z.log().sum() > 0)).all()
+    assert len(program(compiled)._halves[1].graph.nodes) < 20
+
+
+def test_a_long_line_of_small_nodes_is_compiled(rng):
+    def slope(X, Z):
+        return hv.jacobian(lambda X: X - Z)(X)
+
+    second, (X, Z) = hv.jacobian(slope), SE3.random(2, rng)
+    np.testing.assert_allclose(second(X, Z), differences(lambda X: SE3.jr_inv(X - Z), X), atol=1e-8)
+    assert len(program(second).line.operations) > unrolling.MAX_OPERATIONS
+
+
+def test_dense_products_stay_with_blas(rng):
+    def power(A: hv.Matrix):
+        for _ in range(4):
+            A = A @ A
+        return A
+
+    compiled, A = hv.jit(power), rng.normal(size=(15, 15)) / 4
+    np.testing.assert_allclose(compiled(A), np.linalg.matrix_power(A, 16), atol=1e-12)
+    assert not program(compiled).line
+
+
+@pytest.mark.parametrize("G", [SE3, hv.SO(5)])
+def test_the_jacobian_of_a_long_result(G, rng):
+    def moved(X, points: hv.Matrix):
+        return G.exp(X.log() / 2).apply(points)
+
+    X, points = G.exp(rng.normal(0, 0.4, G.dof)), rng.normal(size=(600, G.point_size))
+    np.testing.assert_allclose(hv.jacobian(moved)(X, points), differences(moved, X, points), atol=1e-8)
+
+
+def test_a_long_result_takes_no_square_array(rng):
+    t = np.linspace(-1, 1, 20_000)  # its square is past the limit of a traced array
+
+    def curve(x, scale):
+        return scale * np.where(t > 0, np.sqrt(x[0] * t), np.concatenate([np.ones(1), x[1] * t[1:]]))
+
+    Jx, Js = hv.jacobian(curve, wrt=(0, 1))([4.0, 3.0], 2.0)
+    linear = np.where(t > 0, 0, np.append(0, t[1:]))
+    np.testing.assert_allclose(Jx, 2 * np.column_stack([np.sqrt(t.clip(0)) / 4, linear]), rtol=1e-14)
+    np.testing.assert_allclose(Js, np.sqrt(4 * t.clip(0)) + 3 * linear + (t == -1), rtol=1e-14)
+
+
+def test_a_long_result_of_a_primitive_and_its_second_derivative():
+    t = np.linspace(0, 1, 40)
+    wave = hv.primitive(lambda x: np.sin(x * t), lambda x: (t * np.cos(x * t))[..., None], shape=40)
+    np.testing.assert_allclose(hv.jacobian(lambda x: wave(3 * x))([0.5])[:, 0], 3 * t * np.cos(1.5 * t), rtol=1e-14)
+    second = hv.jacobian(hv.jacobian(lambda x: np.sin(x * t)))(1.5)
+    np.testing.assert_allclose(second, -(t**2) * np.sin(1.5 * t), rtol=1e-14)
