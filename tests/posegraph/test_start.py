@@ -9,7 +9,7 @@ import hatvee as hv
 from examples.make_graph import simulate
 from hatvee import SE2, SE3, SE23, SO2, Sim3
 from hatvee.posegraph.forest import compose_along_forest, lowest_in_part, spanning_edges
-from hatvee.posegraph.guess import chordal_guess
+from hatvee.posegraph.guess import guesses
 from hatvee.posegraph.network import GraphProblem, State
 from hatvee.posegraph.objectives import straight_step
 
@@ -59,7 +59,7 @@ def test_the_guess_from_exact_edges_is_exact(rng, group):
     root = rng.normal(size=(len(run.i), group.dof, group.dof))
     graph.add_edges(run.i, run.j, truth[run.i].between(truth[run.j]), information=root @ root.mT + np.eye(group.dof))
     graph.add_priors(7, truth[7])
-    guess = chordal_guess(graph._network(), State(group.random(300, rng=rng), np.empty((0, 0))))
+    (guess,) = guesses(graph._network(), State(group.random(300, rng=rng), np.empty((0, 0))))
     assert abs(guess.poses - truth).max() < 1e-7
 
 
@@ -136,6 +136,23 @@ def test_position_priors_turn_a_map_that_has_no_vertices(dimension):
     assert result.converged
     assert result.iterations < 12
     assert abs(result.poses.translation - (far @ run.truth).translation).max() < 1.5
+
+
+@pytest.mark.parametrize("dimension", [2, 3])
+@pytest.mark.parametrize("seen", ["positions", "landmarks"])
+def test_positions_and_landmarks_undo_a_heading_that_drifts_by_radians(dimension, seen):
+    n, rng = 2000, np.random.default_rng(2)
+    run = simulate(n, dimension, rotation_noise=0.06, seed=2)
+    graph, truth = hv.PoseGraph(type(run.truth)), State(run.truth, np.empty((0, dimension)))
+    graph.add_edges(run.i[: n - 1], run.j[: n - 1], run.Z[: n - 1], sigma=run.sigma)
+    if seen == "positions":
+        graph.add_priors(range(0, n, 50), run.truth[::50].translation + rng.normal(size=(40, dimension)), sigma=1.0)
+    else:  # one in each square of 6 m
+        _, first, near = np.unique(run.truth.translation[:, :2] // 6, return_index=True, return_inverse=True, axis=0)
+        truth = State(run.truth, run.truth[first].translation + rng.normal(0, 2, (len(first), dimension)))
+        z = run.truth.inverse().apply(truth.points[near]) + rng.normal(0, 0.05, (n, dimension))
+        graph.add_sightings(range(n), n + near, z, sigma=0.05)
+    assert graph.solve().cost < GraphProblem(graph._network(), truth).solve(truth).cost * (1 + 1e-6)
 
 
 def test_maps_that_share_only_landmarks(noisy, rng):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hatvee.errors import InputError
-from hatvee.posegraph.guess import chordal_guess
+from hatvee.posegraph.guess import with_rotations
 from hatvee.posegraph.network import GraphProblem, Network, State
 from hatvee.posegraph.objectives import edge, log_error, rotation, translation_size
 from hatvee.posegraph.relaxation import Relaxation
@@ -80,7 +80,7 @@ def climb(network: Network, state: State) -> tuple[Certificate, bool]:
         if not products or (higher := relaxation.escape(Y)) is None:
             break
         Y = relaxation.minimize(higher, products)
-        solution = problem.solve(chordal_guess(network, state, relaxation.rounded(Y, R)))
+        solution = problem.solve(with_rotations(network, state, relaxation.rounded(Y, R)))
         best = solution if solution.cost < (1 - GAP / 100) * best.cost else best
     return _judged(network, problem.state(best), best.cost, lower, doubt), best is not first
 
@@ -91,7 +91,7 @@ def other_starts(network: Network, state: State) -> Iterator[State]:
     Y = relaxation.lifted(R.as_matrix().mT, np.random.default_rng(0))
     for _ in range(SEARCHES):
         Y = relaxation.minimize(Y, SEARCH)
-        yield chordal_guess(network, state, relaxation.rounded(Y, R))
+        yield with_rotations(network, state, relaxation.rounded(Y, R))
 
 
 def _is_closed(cost: float, lower: float) -> bool:

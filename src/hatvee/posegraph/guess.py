@@ -3,6 +3,9 @@
 It solves two linear problems (Martinec and Pajdla 2007; Carlone et al. 2015). First the rotations, with
 RᵀR = I dropped and restored afterwards. Then the translations, which are linear once the rotations are known.
 Sim3's scales come between the two, since their logarithms add along edges. SE23's velocities are like translations.
+
+Position priors and landmarks say nothing of rotations in the first problem, though they may be all that stops a drift
+of the heading. Where there are such measurements, a second guess takes its rotations from both problems as one.
 """
 
 from __future__ import annotations
@@ -16,10 +19,18 @@ from hatvee.groups import Sim3
 from hatvee.groups.affine import Affine
 from hatvee.posegraph.forest import lowest_in_part
 from hatvee.posegraph.network import Network, State, join
-from hatvee.posegraph.objectives import harmonic_mean, rotation, rotations_of, translation_size
+from hatvee.posegraph.objectives import (
+    chordal_rows,
+    chordal_weights,
+    harmonic_mean,
+    has_guess,
+    rotation,
+    rotations_of,
+    translation_size,
+)
 from hatvee.solver.noise import semidefinite_root
 from hatvee.sparse import Structure
-from hatvee.tracing import Formula
+from hatvee.tracing import Formula, Shape
 
 FADED = 1e-100  # relaxed rotations shrink with their distance from a known one, and would at last underflow
 RELUCTANCE = 1e-10  # a shift by this part of the diagonal keeps free directions where they are
@@ -47,18 +58,24 @@ def _links(network: Network) -> _Links:
     return _Links(*map(join, zip(*batches, strict=True)))
 
 
-def chordal_guess(network: Network, state: State, rotations: Any = None) -> State:
-    """Values near the optimum, or the best ones with these `rotations`. What is held or free stays as in `state`."""
-    guess, group, n = _Guess(network, state), network.group, len(network.ids)
-    if rotations is not None:
-        guess.turn(guess.moving, rotations.params[guess.moving])
-    elif len(loose := guess.solve_rotations()) and translation_size(group):
-        guess.turn_loose_bodies(loose)
-    if issubclass(group, Sim3):
-        guess.solve_scales()
-    for vector in range(group._vector_count if issubclass(group, Affine) else 0):
-        guess.solve_vectors(vector)
-    return State(group._of(guess.X[:n]), guess.X[n:-1, : state.points.shape[1]])
+def guesses(network: Network, state: State) -> list[State]:
+    """Values near the optimum, if the group has a guess. What is held or free stays as in `state`."""
+    if not has_guess(network.group):
+        return []
+    guess = _Guess(network, state)
+    body = guess.solve_rotations()
+    if body is None or not translation_size(network.group):
+        return [guess.completed()]
+    guess.turn_loose_bodies(body)
+    first = guess.completed()
+    return [first, guess.completed()] if guess.solve_together() else [first]
+
+
+def with_rotations(network: Network, state: State, rotations: Any) -> State:
+    """The best values that have these rotations."""
+    guess = _Guess(network, state)
+    guess.turn(guess.moving, rotations.params[guess.moving])
+    return guess.completed()
 
 
 class _Guess:
@@ -79,15 +96,24 @@ class _Guess:
     def turn(self, nodes: np.ndarray, params: np.ndarray) -> None:
         self.X[nodes, self.t : self.t + params.shape[1]] = params
 
-    def solve_rotations(self) -> np.ndarray:
-        """Minimise Σ κ‖Rj - Ri Rz‖². Gives each node's `body` if some are loose, and otherwise nothing.
+    def completed(self) -> State:
+        """The values, once all else has been solved for that follows from the rotations."""
+        if issubclass(self.group, Sim3):
+            self.solve_scales()
+        for vector in range(self.group._vector_count if issubclass(self.group, Affine) else 0):
+            self.solve_vectors(vector)
+        n = len(self.network.ids)
+        return State(self.group._of(self.X[:n].copy()), self.X[n:-1, : translation_size(self.group)].copy())
+
+    def solve_rotations(self) -> np.ndarray | None:
+        """Minimise Σ κ‖Rj - Ri Rz‖². Gives each node's `body`, unless every link weighs its rotation.
 
         A body is a set of poses that rotation measurements join. It is loose if none of them is held and none has a
         prior. Then its lowest pose keeps its rotation, and names the body. All other nodes have body -1.
         """
         (i, j, Z, W), network, d = self.links, self.network, self.d
         kappa, known = harmonic_mean(W, self.t, self.t + self.rotations.dof), np.append(network.held, True)
-        body = np.empty(0, np.int64)
+        body = None
         if not kappa.all():
             body = lowest_in_part(network.size + 1, i[kappa > 0], j[kappa > 0])
             body[np.isin(body, body[known]) | (np.arange(len(body)) >= len(network.ids))] = -1
@@ -105,26 +131,36 @@ class _Guess:
                 break
             self.turn(self.moving[found], params.take(found, axis=0))
             known[self.moving[found]] = True
-        return body if body.max(initial=-1) >= 0 else body[:0]
+        return body
 
     def turn_loose_bodies(self, body: np.ndarray) -> None:
         """Turn each to fit its position priors and landmarks: find any matrix G with tj - ti ≈ G Ri tz, then align."""
+        if not len(nodes := np.flatnonzero(body >= 0)):
+            return
         (i, j, Z, W), d, count = self.links, self.d, len(self.moving)
         names, number = np.unique(body, return_inverse=True)  # number 0 stands for no body
         tau, X = np.trace(W[:, :d, :d], axis1=1, axis2=2), self.group._of(self.X)
         arm, t = X[i].rotation.apply(Z.translation), self.X[:, :d].copy()
         cliques = np.column_stack([self.cliques, np.where(number[i] > 0, count + number[i] - 1, -1)])
-        H = Structure(np.repeat([1, d], [count, len(names) - 1]), [cliques]).matrix()
-        J, factor = np.column_stack([np.tile([-1.0, 1.0], (len(i), 1)), -arm])[:, None], H.cholesky()
-        for axis, misfit in enumerate((t[j] - t[i] - arm).T):
-            H.zero()
-            H.add_rows(0, (1, 1, d), J, misfit[:, None], tau)
-            if axis or factor.factorize(RELUCTANCE * H.diagonal(), freeze=True):
-                t[self.moving, axis] -= factor.solve(H.gradient)[:count]
+        structure, root = Structure(np.repeat([1, d], [count, len(names) - 1]), [cliques]), np.sqrt(tau)[:, None, None]
+        J = root * np.column_stack([np.tile([-1.0, 1.0], (len(i), 1)), -arm])[:, None]
+        t[self.moving] += _reluctant_steps(structure, (1, 1, d), J, root * (t[j] - t[i] - arm)[:, None], True)[:count]
         M = np.zeros((len(names), d, d))
         np.add.at(M, number[i], tau[:, None, None] * (t[j] - t[i])[:, :, None] * arm[:, None, :])
-        nodes = np.flatnonzero(body >= 0)
         self.turn(nodes, (self.rotations.from_matrix(M, project=True)[number[nodes]] @ X[nodes].rotation).params)
+
+    def solve_together(self) -> bool:
+        """Minimise the whole chordal cost in the matrices [R t]ᵀ, and keep the rotations. False if nothing is new."""
+        (i, j, Z, W), d, k = self.links, self.d, self.d + 1
+        weights = chordal_weights(self.group, W)
+        if not weights[weights[:, 0] == 0].any():
+            return False
+        J, X = chordal_rows(weights, Z.as_matrix(), np.eye(k)), self.group._of(self.X).as_matrix()[:, :d].mT
+        r = J @ X.take(np.column_stack([i, j]), axis=0).reshape(-1, 2 * k, d)
+        steps = _reluctant_steps(self.H.structure.resized(k), (k, k), J, r, np.tile(np.arange(k) < d, len(self.moving)))
+        R = (X[self.moving] + steps.reshape(-1, k, d))[:, :d].mT
+        self.turn(self.moving, self.rotations.from_matrix(R, project=True).params)
+        return True
 
     def solve_scales(self) -> None:
         """Minimise Σ w (log sj - log si - log sz)². The d columns of the matrix's blocks all get the same answer."""
@@ -152,6 +188,16 @@ class _Guess:
         if solved:
             steps[:-1] = self.factor.solve(-H.gradient).reshape(-1, d)
         return steps.take(self.network.blocks, axis=0)
+
+
+def _reluctant_steps(structure: Structure, widths: Shape, J: np.ndarray, r: np.ndarray, held: Any) -> np.ndarray:
+    """The δ (size, d) that minimises Σ ‖r + J δ‖², for r (N, m, d). The coordinates of a mask are `held` a little."""
+    H, firsts = structure.matrix(), structure.offsets[structure.groups[0]].T  # absent blocks lie past the end
+    H.add_rows(0, widths, J, r[:, :, 0])
+    index = np.hstack([first[:, None] + np.arange(width) for first, width in zip(firsts, widths, strict=True)]).ravel()
+    sums = [np.bincount(index, terms.ravel(), structure.size) for terms in np.moveaxis(J.mT @ r, 2, 0)]
+    g, factor = np.column_stack(sums)[: structure.size], H.cholesky()
+    return factor.solve(-g) if factor.factorize(RELUCTANCE * held * H.diagonal(), freeze=True) else np.zeros(g.shape)
 
 
 def _nearest_rotations(group: Any, stacked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -189,5 +189,9 @@ class GraphProblem:
     def at(self, state: State) -> Solution:
         return self.solve(state, max_iterations=0)
 
+    def lowest(self, states: Sequence[State]) -> State:
+        """The first of those that cost least."""
+        return states[0] if len(states) == 1 else min(states, key=lambda state: self.at(state).cost)
+
     def state(self, solution: Solution) -> State:
         return State(solution[self.poses], solution[self.points] if self.points else self._no_points)

@@ -69,6 +69,11 @@ def chordal_weights(group: type[Group], information: np.ndarray) -> np.ndarray:
     return np.column_stack([kappa] * d + ([harmonic_mean(information, 0, t)] if t else []))
 
 
+def chordal_rows(weights: np.ndarray, A: np.ndarray, B: np.ndarray) -> np.ndarray:
+    """The whitened (Xj B - Xi A)ᵀ is this matrix times Xiᵀ above Xjᵀ. For a plain edge, A is Z and B is I."""
+    return np.sqrt(weights)[:, :, None] * np.concatenate(np.broadcast_arrays(-A.mT, B.mT), axis=2)
+
+
 def harmonic_mean(information: np.ndarray, first: int, end: int) -> np.ndarray:
     """m / tr(W⁻¹) of the m × m blocks W = `information[:, first:end, first:end]`, and zero for a singular one."""
     if (m := end - first) <= 3:

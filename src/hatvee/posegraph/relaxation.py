@@ -12,7 +12,7 @@ import numpy as np
 
 from hatvee.lazy import lazy
 from hatvee.posegraph.network import Network
-from hatvee.posegraph.objectives import rotation
+from hatvee.posegraph.objectives import chordal_rows, rotation
 from hatvee.solver.steps import dot
 from hatvee.sparse import Cholesky, Structure
 
@@ -49,7 +49,7 @@ class Relaxation:
         for matrices, end in (left, i), (right, j):
             if len(rows := np.flatnonzero(self.stand_in[end] != end)):
                 matrices[rows] = poses[self.anchor[end[rows]]].between(poses[end[rows]]).as_matrix() @ matrices[rows]
-        J = np.sqrt(weights)[:, :, None] * np.concatenate([-left.mT, right.mT], axis=2)
+        J = chordal_rows(weights, left, right)
         self._unit = float(abs(J).max())  # only a Bound is in the true unit, so nothing overflows on the way
         J /= self._unit
         self._J, self._ends = J, self.stand_in[np.column_stack([i, j])]

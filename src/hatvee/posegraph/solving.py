@@ -12,9 +12,9 @@ from hatvee.formats.text import counted
 from hatvee.posegraph.certificate import Certificate, climb, other_starts
 from hatvee.posegraph.files import Source
 from hatvee.posegraph.gauge import returned_to_start
-from hatvee.posegraph.guess import chordal_guess
+from hatvee.posegraph.guess import guesses
 from hatvee.posegraph.network import GraphProblem, Network, State
-from hatvee.posegraph.objectives import chordal_weights, has_chordal, has_guess, loop_error
+from hatvee.posegraph.objectives import chordal_weights, has_chordal, loop_error
 from hatvee.posegraph.result import PoseGraphResult, Setting
 from hatvee.posegraph.robust import consistent_edges
 from hatvee.solver import Solution
@@ -61,14 +61,12 @@ class Solve:
 
     def _descend(self) -> Solution:
         """From the chordal guess, and from the start if that costs less. Unless warm, it may be a local minimum."""
-        if not has_guess(self.network.group):
-            return self._minimize(self.start)
         _ = self.problem.problem.structure  # made first, so that the guess shares its analysis
-        guess = chordal_guess(self.network, self.start)
+        found = guesses(self.network, self.start)
+        if self.warm or not found:
+            return self._minimize(self.problem.lowest([self.start, *found]))
         cost = self.problem.at_start().cost if len(self.outliers) else self.setting.cost
-        if self.warm:
-            return self._minimize(guess if self.problem.at(guess).cost < cost else self.start)
-        solution = self._minimize(guess)
+        solution = self._minimize(self.problem.lowest(found))
         if cost * (1 - DISTINCT) <= solution.history[0] and not self.stopped:
             return _lower(self._minimize(self.start), solution)
         return solution

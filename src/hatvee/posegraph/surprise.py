@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hatvee.formats.information import diagonal_blocks, to_g2o_units
-from hatvee.posegraph.guess import chordal_guess
+from hatvee.posegraph.guess import guesses
 from hatvee.posegraph.network import GraphProblem, Network, State
-from hatvee.posegraph.objectives import has_guess, translation_size
+from hatvee.posegraph.objectives import translation_size
 from hatvee.sparse import Structure
 
 DRAWS = 16  # of simulated noise, and two more for each degree of freedom
@@ -45,12 +45,11 @@ class Tester:
 
     def test(self, kept: np.ndarray) -> Test:
         """Solve with the pose-pose edges of this mask, which must leave each part connected, and test them all."""
-        network, starts = self.network.with_edges(kept), [self._state]
+        network = self.network.with_edges(kept)
         problem = GraphProblem(network, self._state)
         structure = problem.problem.structure
-        if has_guess(network.group):
-            starts.append(chordal_guess(network, self._state))
-        self._state = problem.state(problem.solve(min(starts, key=lambda s: problem.at(s).cost), tolerance=ROUGH))
+        start = problem.lowest([self._state, *guesses(network, self._state)])
+        self._state = problem.state(problem.solve(start, tolerance=ROUGH))
         left, misfit = self._fit(structure, kept)
         r, simulated = left[:, :, :1], left[:, :, 1:]
         dof, draws = simulated.shape[1:]
