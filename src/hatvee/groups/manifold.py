@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 M = TypeVar("M", bound="Manifold")
 
 _WHOLE = slice(None)
-_new = object.__new__
 _made: dict[Any, Any] = {}
 
 
@@ -154,7 +153,7 @@ class Manifold(metaclass=ManifoldType):
     @classmethod
     def _of(cls, params: Array) -> Self:
         """The element with these `params`, unchecked and not copied."""
-        element = _new(cls)
+        element = object.__new__(cls)  # torch.compile 2.11 cannot trace it under another name
         element._data = params
         return element
 

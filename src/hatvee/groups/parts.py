@@ -8,15 +8,13 @@ import numpy as np
 
 from hatvee.groups.manifold import Array, Manifold
 
-_new = object.__new__
-
 
 def element_at(start: int, kind: type[Manifold]) -> Any:
     """The property for the elements of `kind` whose numbers lie in `params` from `start` on."""
     packed, index = _place(start, kind.param_size)
 
     def get(whole: Manifold) -> Manifold:
-        data, part = whole._data, _new(kind)
+        data, part = whole._data, object.__new__(kind)
         part._data = data[packed] if type(data) is bytes else data[index]
         return part
 
