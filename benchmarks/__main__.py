@@ -1,6 +1,6 @@
 """Time hatvee beside its peers, check that the answers agree, and rewrite docs/speed.md.
 
-HATVEE_DATA names the folder of public data sets. A table that lacks its data is skipped.
+HATVEE_DATA names the folder of public data sets. A table that lacks its data or its GPU is skipped.
 """
 
 import argparse
@@ -23,6 +23,7 @@ SECTIONS = [
     "threads",
     "startup",
     "tensors",
+    "gpu",
     "rotations",
     "uncertainty",
     "motion",

@@ -67,10 +67,16 @@ def write_table(table, rows):
         lines.append([*figures, "; ".join(filter(None, [flags and f"**{flags}**", note]))])
     width = 6 if any(entries[5] for entries in lines[2:]) else 5
     text = "\n".join(f"| {' | '.join(entries[:width])} |" for entries in lines)
-    setting = f"{processor()}, {threads.count()} threads, {datetime.date.today()}"
+    machine = table.setting() if table.setting else f"{processor()}, {threads.count()} threads"
+    setting = f"{machine}, {datetime.date.today()}"
     replace(table.name, f"{text}\n\n{summary(table, rows)} <small>{setting}.</small>")
-    versions = ", ".join(f"{name} {version(name)}" for name in PACKAGES.split())
-    replace("setting", f"Last run: {setting}; {platform.system()}, Python {platform.python_version()}, {versions}.")
+    if not table.setting:
+        system = f"{platform.system()}, Python {platform.python_version()}"
+        replace("setting", f"Last run: {setting}; {system}, {versions(PACKAGES)}.")
+
+
+def versions(packages):
+    return ", ".join(f"{name} {version(name)}" for name in packages.split())
 
 
 def replace(name, text):

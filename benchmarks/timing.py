@@ -49,6 +49,7 @@ class Table:
     least: float = 0
     mean: float | None = None
     against: str = "Peer"  # the column's heading; only peers are drawn in the chart
+    setting: Callable[[], str] | None = None  # what it ran on, if that is not the page's machine
 
     @property
     def name(self):

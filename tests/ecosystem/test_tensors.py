@@ -167,7 +167,7 @@ def test_a_captured_tensor_keeps_its_gradient(library):
     assert_allclose(library.numpy(J), [[0, -1, 0], [1, 0, 0], [0, 0, 1]], atol=1e-15)
 
 
-@pytest.mark.parametrize("name", ["torch", "jax"])
+@pytest.mark.parametrize("name", [name for name in LIBRARIES if name != "torch operations"])
 def test_constructors_check_concrete_values(name):
     array = LIBRARIES[name].array
     with pytest.raises(hv.InputError, match="index 1.*zero"):

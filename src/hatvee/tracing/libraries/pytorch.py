@@ -1,7 +1,8 @@
 """Formulas on PyTorch tensors.
 
 A formula is one node for autograd, and its derivatives are formulas too. Tensors in main memory go through the
-compiled kernels without a copy. All others, and those that `torch.compile` traces, use PyTorch's own operations.
+compiled kernels without a copy, and those on a CUDA card through one kernel there. All others, and those that
+`torch.compile` traces, use PyTorch's own operations.
 """
 
 from __future__ import annotations
@@ -19,7 +20,8 @@ from torch.utils import _pytree
 
 from hatvee.errors import InputError
 from hatvee.tracing import libraries
-from hatvee.tracing.formulas import Formula
+from hatvee.tracing.formulas import Formula, finite_only
+from hatvee.tracing.libraries import cuda
 from hatvee.tracing.libraries.operations import Columns, evaluate
 
 
@@ -80,13 +82,24 @@ def _readable(tensors: Sequence[Any]) -> bool:
 
 
 def _evaluate(formula: Formula, tensors: Sequence[Any]) -> list[Any]:
-    first, count = tensors[0], len(formula.graph.outputs)
-    if first.is_cpu and _readable(tensors):
+    first, program, count = tensors[0], formula.program, len(formula.graph.outputs)
+    readable = _readable(tensors)
+    if readable and first.is_cpu:
         results = formula.run([to_numpy(tensor) for tensor in tensors])
         return [torch.from_numpy(np.frombuffer(bytearray(y)) if type(y) is bytes else y) for y in results]
-    with full_precision(first):
-        results = evaluate(formula.program, list(tensors), formula.batch(tensors), _Tensors(first.dtype, first.device))
-    return [result.clone() for result in results[:count]]
+
+    # A check waits for the card. That is worth it where bad input would give a wrong element, and not just NaN.
+    on_card, batch = readable and first.is_cuda, tuple(first.shape[: first.ndim - len(formula.shapes[0])])
+    checked = on_card and formula.rules not in (None, finite_only) and not torch.cuda.is_current_stream_capturing()
+    if on_card and program.line and cuda.available(first.get_device()):
+        results = cuda.run(program, tensors, batch, count + checked)
+    else:
+        with full_precision(first):
+            results = evaluate(program, list(tensors), batch, _Tensors(first.dtype, first.device))
+        results = [result.clone() for result in results[: count + checked]]
+    if checked and results.pop().any():
+        raise formula.fault([to_numpy(tensor) for tensor in tensors])
+    return results
 
 
 class _Node(torch.autograd.Function):
