@@ -7,6 +7,7 @@ import pytest
 import hatvee as hv
 from hatvee import SE2, SE3
 from hatvee.formats import read_graph
+from hatvee.sparse import Cholesky
 
 SWAP = np.ix_([3, 4, 5, 0, 1, 2], [3, 4, 5, 0, 1, 2])  # GTSAM puts rotation first
 
@@ -75,6 +76,25 @@ def test_joint_covariances_of_mixed_and_partly_fixed_variables(n, rng):
     np.testing.assert_allclose(solution.covariance(z), C[-3:, -3:], atol=1e-12)
     pairs = [C[2 * k : 2 * k + 4, 2 * k : 2 * k + 4] for k in range(n - 1)]
     np.testing.assert_allclose(solution.joint(x[:-1], x[1:]), pairs, atol=1e-12)
+
+
+def test_many_joint_covariances_take_few_solves(rng, monkeypatch):
+    problem, n = hv.Problem(), 200
+    X = problem.variable(SE2.random(n, rng))
+    problem.add(lambda a, b, z: (a.inverse() @ b) - z, X[:-1], X[1:], SE2.exp(rng.normal(0, 0.1, (n - 1, 3))))
+    problem.fix(X[0])
+    problem.fix(X[7], coordinates=[2])
+    solution = problem.solve()
+    whole = solution.joint(*X).reshape(n, 3, n, 3)
+
+    solve, columns = Cholesky.solve, []
+    monkeypatch.setattr(Cholesky, "solve", lambda self, b: columns.append(b.shape[1]) or solve(self, b))
+    k = np.arange(n)
+    for i, j, most in (k[:-1], k[1:], 0), (k, k, 0), (k, np.full(n, 50), 3), (k, rng.permutation(n), 3 * n):
+        columns.clear()
+        expected = np.block([[whole[a, :, b] for b in (i, j)] for a in (i, j)])
+        np.testing.assert_allclose(solution.joint(X[i], X[j]), expected, atol=1e-8 * abs(whole).max())
+        assert sum(columns) <= most
 
 
 def test_a_free_gauge_solves_and_is_explained():

@@ -85,6 +85,9 @@ def test_matches_dense_algebra(n, choices, seed):
             for blocks in every, rng.choice(every, 2):
                 index = structure.offsets[blocks, None] + np.arange(width)
                 close(factor.inverse_blocks(blocks), inverse[index[:, :, None], index[:, None, :]])
+        found = factor.inverse_entries(*np.indices((size, size), sparse=True))
+        assert not np.isnan(found[A != 0]).any()
+        close(np.where(np.isnan(found), inverse, found), inverse)
     close(H @ np.eye(size), A)
     H.zero()
     assert not (H @ np.ones(size)).any() and not H.gradient.any()

@@ -15,6 +15,7 @@ from hatvee.solver.variables import Variable, common_shape
 from hatvee.sparse import Cholesky, Structure
 
 COLUMNS = 48  # of H⁻¹ that `joint` solves for at once
+SELECTED = 16  # numbers in those columns that cost as much as one from selected inversion
 
 
 class Posterior:
@@ -62,20 +63,40 @@ class Posterior:
         if not variables:
             raise InputError("joint got no variable; it needs at least one")
         parts = [self._coordinates(variable) for variable in variables]
-        batch, size = common_shape(variables), len(self._space.fixed)
+        batch = common_shape(variables)
         index = np.concatenate([np.broadcast_to(part, batch + part.shape[-1:]) for part in parts], axis=-1)
         width = index.shape[-1]
-        memory.require(16 * index.size * width, f"a joint covariance of shape {(*index.shape, width)}")
+        memory.require(18 * index.size * width, f"a joint covariance of shape {(*index.shape, width)}")
         index = index.reshape(-1, width)
-        result, wanted = np.zeros((*index.shape, width)), np.unique(index[index < size])
+        result = self._selected(index)
+        self._solve_for_missing(index, result)
+        np.copyto(result, result.mT, where=np.isnan(result))
+        return ((result + result.mT) / 2).reshape(*batch, width, width)
+
+    def _selected(self, index: np.ndarray) -> np.ndarray:
+        """The covariances of each row of coordinates, with NaN for what is better solved for, or must be."""
+        size, width = len(self._space.fixed), index.shape[-1]
+        moving = index < size
+        columns = len(np.unique(index[moving]))
+        found: Any = np.nan
+        if columns > max(2 * COLUMNS, SELECTED * index.size * width / max(size, 1)):
+            safe = np.where(moving, index, 0)
+            found = self._factor.inverse_entries(safe[:, :, None], safe[:, None, :])
+        return np.where(moving[:, :, None] & moving[:, None, :], found, 0.0)
+
+    def _solve_for_missing(self, index: np.ndarray, result: np.ndarray) -> None:
+        """Fill each NaN or its mirror image, from the column of H⁻¹ that more of them lie in."""
+        size, missing = len(self._space.fixed), np.isnan(result)
+        demand = np.bincount(index.ravel(), missing.sum(-1).ravel())[index]
+        chosen = (missing & (demand[:, :, None] >= demand[:, None, :])).any(-1)
+        wanted = np.unique(index[chosen])
         for start in range(0, len(wanted), COLUMNS):
             columns = wanted[start : start + COLUMNS]
             inverse = np.zeros((size + 1, len(columns)))
             inverse[columns, np.arange(len(columns))] = 1.0
             inverse[:size] = self._factor.solve(inverse[:size])
-            row, k = np.nonzero((index >= columns[0]) & (index <= columns[-1]))
+            row, k = np.nonzero(chosen & (index >= columns[0]) & (index <= columns[-1]))
             result[row, k] = inverse[index[row], np.searchsorted(columns, index[row, k])[:, None]]
-        return ((result + result.mT) / 2).reshape(*batch, width, width)
 
     def _coordinates(self, variable: Variable) -> np.ndarray:
         """Where each tangent coordinate lies in a step. Those of a fixed variable lie just past its end."""

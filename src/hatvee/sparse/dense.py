@@ -124,10 +124,12 @@ class DenseCholesky(Cholesky):
         return self._inverse.T @ (self._inverse @ b)
 
     def _inverse_blocks(self, blocks: np.ndarray, size: int) -> np.ndarray:
-        structure = self.matrix.structure
-        index = structure.offsets[blocks, None] + np.arange(size)
-        found = self._solve(np.eye(structure.size))[index[:, :, None], index[:, None, :]]
-        return (found + found.mT) / 2
+        index = self.matrix.structure.offsets[blocks, None] + np.arange(size)
+        return self._inverse_entries(index[:, :, None], index[:, None, :])
+
+    def _inverse_entries(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
+        inverse = self._solve(np.eye(self.matrix.structure.size))
+        return (inverse[i, j] + inverse[j, i]) / 2
 
 
 def _clearly_definite(A: np.ndarray) -> bool:

@@ -160,6 +160,11 @@ class Cholesky(ABC):
             raise InputError(f"blocks of sizes {size} and {largest} were asked for; ask for one size at once")
         return self._inverse_blocks(chosen.astype(np.int64).ravel(), size).reshape(*chosen.shape, size, size)
 
+    def inverse_entries(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
+        """The inverse at the coordinates i and j, which broadcast. Blocks that share no clique may give NaN."""
+        self._require_valid()
+        return self._inverse_entries(i, j)
+
     def null_space(self) -> np.ndarray:
         """A basis of the free directions, (size, len(frozen)). H must not have changed since `factorize`."""
         count = len(self.frozen)
@@ -196,6 +201,9 @@ class Cholesky(ABC):
 
     @abstractmethod
     def _inverse_blocks(self, blocks: np.ndarray, size: int) -> np.ndarray: ...
+
+    @abstractmethod
+    def _inverse_entries(self, i: np.ndarray, j: np.ndarray) -> np.ndarray: ...
 
 
 def _floats(values: ArrayLike, name: str, shape: tuple[int, ...]) -> np.ndarray:

@@ -16,29 +16,50 @@ from hatvee.sparse.layout import Layout, Panels, extent
 from hatvee.sparse.native import Pointer, kernel, step
 from hatvee.sparse.native.basics import PADDING, at
 from hatvee.sparse.native.product import add_product
-from hatvee.sparse.native.sizes import begin, begins, length, spans
+from hatvee.sparse.native.sizes import begin, begins, length, running, spans
 
 
 def inverse_blocks(layout: Layout, L: np.ndarray, blocks: np.ndarray, size: int) -> np.ndarray:
     """The diagonal blocks of Z for the caller's `blocks`, which all have this size."""
+    s, rank = layout.panels.values, layout.analysis.rank[blocks]
+    panel = layout.analysis.panel_of[rank]
+    Z = _selected(layout, L, panel, spare=4 * len(blocks) * size**2)
+    height = spans(s.level, s.row_start)[panel, None, None]
+    corner = (begins(s.offset, rank) - begins(s.offset, s.first[panel]))[:, None, None]
+    i, j = np.indices((size, size))
+    return Z[s.start[panel, None, None] + (corner + np.minimum(i, j)) * height + corner + np.maximum(i, j)]
+
+
+def inverse_entries(layout: Layout, L: np.ndarray, sizes: np.ndarray, i: np.ndarray, j: np.ndarray) -> np.ndarray:
+    """Z[i, j] for the caller's coordinates, and NaN where the factor has no entry."""
+    analysis, s, n = layout.analysis, layout.panels.values, len(sizes)
+    rank = analysis.rank.astype(np.int64).repeat(sizes)
+    inside = np.arange(len(rank)) - running(sizes)[:-1].repeat(sizes)
+    place, panel = begins(s.offset, rank) + inside, analysis.panel_of[rank].astype(np.int64)
+    Z = _selected(layout, L, panel, spare=12 * np.broadcast(i, j).size)
+
+    column, row = np.where(place[i] < place[j], i, j), np.where(place[i] < place[j], j, i)
+    stored = n * np.arange(analysis.panels).repeat(np.diff(s.row_start)) + s.rows  # rises
+    wanted = (n * panel)[column] + rank[row]
+    q = stored.searchsorted(wanted)
+    across = (place - begins(s.offset, s.first[panel])) * spans(s.level, s.row_start)[panel]
+    top = s.start[panel] + across - begins(s.level, s.row_start[panel])  # of each coordinate's column
+    return np.where(stored[q] == wanted, Z.take(top[column] + begins(s.level, q) + inside[row], mode="clip"), np.nan)
+
+
+def _selected(layout: Layout, L: np.ndarray, panels: np.ndarray, spare: int) -> np.ndarray:
+    """Z, laid out as L, for these panels at least. There must be room for `spare` numbers beside it."""
     analysis, s = layout.analysis, layout.panels.values
-    heights = spans(s.level, s.row_start)
-    tallest, widest = int(heights.max()), int(spans(s.offset, s.first).max())
-    needed = len(L) + tallest * (tallest + 2 * widest) + 4 * len(blocks) * size**2
+    tallest, widest = int(spans(s.level, s.row_start).max()), int(spans(s.offset, s.first).max())
+    needed = len(L) + tallest * (tallest + 2 * widest) + spare
     memory.require(8 * needed, f"the covariance of {begins(s.offset, len(analysis.rank)):,} unknowns")
-    rank = analysis.rank[blocks]
-    panel = analysis.panel_of[rank]
     wanted = np.zeros(analysis.panels + 1, np.int64)
-    wanted[panel] = 1
+    wanted[panels] = 1
     Z, square = np.zeros(len(L)), np.zeros(tallest**2 + PADDING)
     strips = np.zeros((2, tallest * widest + PADDING))
     tree = analysis.parent, analysis.panel_of, wanted, np.empty(len(analysis.rank), np.int64)
     _invert(analysis.panels, layout.panels, *tree, L, Z, square, *strips)
-
-    height = heights[panel, None, None]
-    corner = (begins(s.offset, rank) - begins(s.offset, s.first[panel]))[:, None, None]
-    i, j = np.indices((size, size))
-    return Z[s.start[panel, None, None] + (corner + np.minimum(i, j)) * height + corner + np.maximum(i, j)]
+    return Z
 
 
 @kernel

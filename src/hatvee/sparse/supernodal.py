@@ -14,7 +14,7 @@ import numpy as np
 
 from hatvee import memory, threads
 from hatvee.sparse.interface import NEGLIGIBLE, ROUNDING, Cholesky, Matrix
-from hatvee.sparse.inverse import inverse_blocks
+from hatvee.sparse.inverse import inverse_blocks, inverse_entries
 from hatvee.sparse.layout import Entries, Panels, extent, part
 from hatvee.sparse.native import Pointer, kernel, step
 from hatvee.sparse.native.basics import PADDING, at, claim, give_way, observe, prefetch, publish, short_loop
@@ -70,6 +70,9 @@ class SupernodalCholesky(Cholesky):
 
     def _inverse_blocks(self, blocks: np.ndarray, size: int) -> np.ndarray:
         return inverse_blocks(self._layout, self._values, blocks, size)
+
+    def _inverse_entries(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
+        return inverse_entries(self._layout, self._values, self.matrix.structure.sizes, i, j)
 
 
 @kernel
