@@ -82,6 +82,11 @@ def test_projection_is_the_svds(n, rng):
         SO(n).from_matrix(M, project=True)
 
 
+@pytest.mark.parametrize("M", [np.zeros((2, 2)), np.diag([1.0, -1]), np.array([[0.0, 3], [3, 0]])])
+def test_in_the_plane_a_tie_goes_to_the_identity(M):
+    assert_allclose(SO(2).from_matrix(M, project=True).as_matrix(), np.eye(2), atol=1e-15)
+
+
 def test_projecting_a_pose_keeps_its_translation(rng):
     M = rng.normal(size=(4, 4))
     X = SE3.from_matrix(M, project=True)

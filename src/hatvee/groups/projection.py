@@ -18,12 +18,12 @@ _SWEEPS = 5
 def nearest(group: type[Group]) -> Formula:
     """The nearest rotation matrix R to a matrix M. Its derivative follows from RᵀM being symmetric."""
     n = group.matrix_size
-    in_space = Formula(partial(_by_quaternion, group), (3, 3), (), name="project")
+    compiled = Formula(partial(_by_angle if n == 2 else _by_quaternion, group), (n, n), (), name="project")
 
     def rotation(M: Array) -> Array:
         tie = 4 * n * float(namespace(M).finfo(M.dtype).eps)
-        if n == 3 and namespace(M) is np:  # a call of LAPACK would take longer than the whole of this
-            return in_space.call(np.asarray(M, np.float64), tie)
+        if n <= 3 and namespace(M) is np:  # a call of LAPACK would take longer than the whole of this
+            return compiled.call(np.asarray(M, np.float64), tie)
         return _by_svd(M, tie)
 
     def pullback(cotangent: Array, R: Array, M: Array) -> tuple[Array]:
@@ -49,6 +49,13 @@ def _by_svd(matrix: Array, tie: float) -> Array:
         P = (U * free[..., None, :]) @ U.mT
         R = xp.where(free[..., -2, None, None], polar(2 * (R - P @ R) + P @ R.mT @ P @ R)[0], R)
     return xp.where(xp.isfinite(matrix), R, xp.nan)
+
+
+def _by_angle(group: type[Group], M: Array, tie: Array) -> Array:
+    """tr(RᵀM) = (cos θ, sin θ) · v, so θ is the angle of v."""
+    M = M / np.maximum(np.max(abs(M)), 1e-300)
+    v = np.stack([M[0, 0] + M[1, 1], M[1, 0] - M[0, 1]])
+    return group.from_params(np.where(v @ v <= tie**2, [1.0, 0.0], v)).as_matrix()
 
 
 def _by_quaternion(group: type[Group], M: Array, tie: Array) -> Array:
