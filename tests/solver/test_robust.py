@@ -46,6 +46,19 @@ def test_a_loss_acts_on_the_whole_whitened_norm(loss, rho, rng):
     np.testing.assert_allclose(solution.covariance(x), np.eye(2) / 4 / solution.weights(term).sum())
 
 
+def test_each_term_keeps_its_own_loss():
+    def scaled(r):
+        return factor * r * r
+
+    problem = hv.Problem()
+    x = problem.variable(0.0)
+    for loss in hv.Huber(1.0), hv.Huber(2.0), hv.Cauchy(1.0), hv.Huber(1.0):
+        problem.add(np.subtract, x, 3.0, loss=loss)
+    for factor in 2.0, 3.0:  # noqa: B007
+        problem.add(np.subtract, x, 3.0, loss=scaled)
+    assert problem.solve(max_iterations=0).cost == pytest.approx(5 + 8 + np.log(10) + 5 + 18 + 27)
+
+
 def test_a_falling_loss_and_a_residual_that_a_loss_would_hide_are_refused():
     for loss, z, message in [
         (np.cos, 1.0, "loss falls"),

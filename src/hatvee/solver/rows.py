@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -117,6 +118,7 @@ def joined(terms: Iterable[Bound], places: Callable[[Variable], np.ndarray]) -> 
 
 def _join(kernels: Kernels, group: list[Bound], places: Callable[[Variable], np.ndarray]) -> Rows:
     first, terms = group[0], [bound.term for bound in group]
+    ends = [0, *accumulate(term.count for term in terms)]
 
     def flat(variable: Variable, term: Term) -> np.ndarray:
         return spread(places(variable), term.shape).ravel() if variable.shape else places(variable)
@@ -124,13 +126,16 @@ def _join(kernels: Kernels, group: list[Bound], places: Callable[[Variable], np.
     def join(arrays: tuple[np.ndarray, ...], shape: Shape) -> np.ndarray:
         if len(arrays) == 1:
             return arrays[0]
-        return np.concatenate([spread(a, (t.count, *shape)) for a, t in zip(arrays, terms, strict=True)])
+        rows = np.empty((ends[-1], *shape), arrays[0].dtype)
+        for array, (start, end) in zip(arrays, pairwise(ends), strict=True):
+            rows[start:end] = array
+        return rows
 
     slots = zip(*([flat(variable, bound.term) for variable in bound.variables] for bound in group), strict=True)
     data = zip(*(bound.data for bound in group), strict=True)
     return Rows(
         terms=terms,
-        count=sum(term.count for term in terms),
+        count=ends[-1],
         kernels=kernels,
         manifolds=[variable.unknowns.kind.manifold for variable in first.variables],
         places=[join(slot, ()) for slot in slots],

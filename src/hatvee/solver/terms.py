@@ -15,7 +15,7 @@ from hatvee.calculus.arguments import ARRAY, Layout, Leaf, Parameter, flatten, l
 from hatvee.calculus.doubts import check_captured, check_matrices
 from hatvee.errors import InputError
 from hatvee.solver.kernels import Recording, record_loss
-from hatvee.solver.losses import Graduated
+from hatvee.solver.losses import Cauchy, GemanMcClure, Graduated, Huber
 from hatvee.solver.noise import noise_root
 from hatvee.solver.variables import Kind, Variable, common_shape, kept, new_key, spread
 from hatvee.tracing import Shape
@@ -80,6 +80,7 @@ def _kept_for_jit(make: Callable[..., T]) -> Callable[..., T]:
 
 
 _parameters = _kept_for_jit(parameters)
+_unchanging_loss = lru_cache(maxsize=KEPT)(record_loss)
 
 
 def bind(name: str, function: Callable[..., Any], args: Sequence[Any], loss: Any, **noise: Any) -> Bound:
@@ -107,7 +108,8 @@ def bind(name: str, function: Callable[..., Any], args: Sequence[Any], loss: Any
     bounds = loss.bounds(batch, m) if isinstance(loss, Graduated) else None
     if isinstance(loss, type) or not (loss is None or bounds is not None or callable(loss)):
         raise InputError(f"the loss is {loss!r:.80}; it must be a function of the norm, such as hv.Huber(1.0)")
-    recorded_loss = record_loss(loss, name) if callable(loss) else None
+    record = _unchanging_loss if type(loss) in (Huber, Cauchy, GemanMcClure, Compiled) else record_loss
+    recorded_loss = record(loss, name) if callable(loss) else None
     return Bound(Term(name, batch, residual.shape), residual, variables, data, recorded_loss, bounds)
 
 
