@@ -25,7 +25,7 @@ from hatvee.uncertainty import matrices
 from hatvee.uncertainty.gaussian import Form, Gaussian
 from hatvee.uncertainty.matrices import as_matrix, congruence, regular, symmetric, whitener
 from hatvee.uncertainty.points import like, minus, numbers, plus
-from hatvee.uncertainty.propagation import spread
+from hatvee.uncertainty.propagation import noise_conditions, spread
 from hatvee.uncertainty.steps import Model, Step, blame, noise_shape, run
 
 T = TypeVar("T")
@@ -146,26 +146,33 @@ def _make(
     def algebra(z: Array, R: Array, gate: Array, covariances: tuple[Array, ...], arrays: list[Array]) -> Any:
         error, jacobians = linearised(z, *arrays)
         x = arrays[0] if kind is ARRAY else kind._of(arrays[0])
-        delta, cov, *innovation = _correction(error, jacobians, covariances, as_matrix(R, model.size))
-        return _outcome(x, covariances[0], *_moved(x, delta, state_side, reset), cov, *innovation, gate)
+        R = as_matrix(R, model.size)
+        holds, (R, S) = noise_conditions(R), _innovation(jacobians, covariances, R)
+        delta, cov, r, chi2, valid = _correction(error, jacobians[0], covariances[0], R, _whitener(S), holds)
+        return _outcome(x, covariances[0], *_moved(x, delta, state_side, reset), cov, r, S, chi2, valid, gate)
 
     return algebra, (kind, model.formula.shapes[0], state_side)
 
 
 _WITH_RESET, _WITHOUT_RESET = (Step(3, _shapes, partial(_make, reset), _explain) for reset in (True, False))
+_whitener = jit(whitener)  # which takes tensors of any size
 
 
 @jit
-def _correction(error: Vector, jacobians: Matrix, covariances: Matrix, noise: Matrix) -> tuple[Array, ...]:
-    r, H, P = -error, jacobians[0], covariances[0]
-    R, valid = spread(jacobians[1:], covariances[1:], noise)
-    S = congruence(H, P) + R
-    W = whitener(S)
+def _innovation(jacobians: Matrix, covariances: Matrix, noise: Matrix) -> tuple[Array, Array]:
+    """R, with the other Gaussians' share, and S."""
+    R = spread(jacobians[1:], covariances[1:], noise)
+    return R, congruence(jacobians[0], covariances[0]) + R
+
+
+@jit
+def _correction(error: Vector, H: Matrix, P: Matrix, R: Matrix, W: Matrix, holds: Vector) -> tuple[Array, ...]:
+    r = -error
     K, white = (H @ P).T @ W.T @ W, W @ r
     # Joseph's form, which an error in K does not make indefinite, without the n × n product K H.
     shrunk = P - K @ (H @ P)
     cov = symmetric(shrunk - shrunk @ H.T @ K.T + K @ R @ K.T)
-    return K @ r, cov, r, S, white @ white, valid & regular(W)
+    return K @ r, cov, r, white @ white, np.all(holds) & regular(W)
 
 
 @jit

@@ -76,7 +76,8 @@ def _make(model: Model, side: Side, *_: Any) -> tuple[Callable[..., tuple[Array,
 
     def algebra(noise: Array, covariances: tuple[Array, ...], arrays: list[Array]) -> tuple[Array, ...]:
         y, jacobians = linearised(*arrays)
-        return _carried(numbers(y), jacobians, covariances, as_matrix(noise, model.size))
+        noise = as_matrix(noise, model.size)
+        return _carried(numbers(y), jacobians, covariances, noise, noise_conditions(noise))
 
     return algebra, (model.kind, (math.prod(model.shape),), side)
 
@@ -85,12 +86,20 @@ _STEP = Step(1, _shapes, _make, _explain)
 
 
 @jit
-def _carried(y: Vector, jacobians: Matrix, covariances: Matrix, noise: Matrix) -> tuple[Array, Array, Array]:
-    cov, valid = spread(jacobians, covariances, noise)
-    return y, cov, np.where(valid & np.isfinite(np.sum(y) + np.trace(cov)), 0.0, 1.0)
+def _carried(y: Vector, jacobians: Matrix, covariances: Matrix, noise: Matrix, holds: Vector) -> tuple[Array, ...]:
+    cov = spread(jacobians, covariances, noise)
+    return y, cov, np.where(np.all(holds) & np.isfinite(np.sum(y) + np.trace(cov)), 0.0, 1.0)
 
 
-def spread(jacobians: Array, covariances: Array, noise: Array) -> tuple[Array, Array]:
-    """Σᵢ Jᵢ Σᵢ Jᵢᵀ + noise, and whether the noise is a covariance."""
+def spread(jacobians: Array, covariances: Array, noise: Array) -> Array:
+    """Σᵢ Jᵢ Σᵢ Jᵢᵀ + noise"""
     cov = sum(map(congruence, jacobians, covariances))
-    return (cov, True) if noise is None else (cov + symmetric(noise), np.all(conditions(noise)))
+    return cov if noise is None else cov + symmetric(noise)
+
+
+def noise_conditions(noise: Array) -> Array:
+    """All hold if the noise is a covariance, or is left out."""
+    return True if noise is None else _conditions(noise)
+
+
+_conditions = jit(conditions)  # which takes tensors of any size
