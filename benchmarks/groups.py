@@ -66,10 +66,20 @@ def rotation_formats(n):
     yield compare(f"SO3 random, {n:,}", lambda: SO3.random(n, rng), peers, 7 / n**0.5, spread)
 
 
+def every_point(poses=400, points=500):
+    R, p = SO3.random((poses, 1), rng=0), np.random.default_rng(0).standard_normal((points, 3))
+    peers = {
+        "SciPy": partial(R.as_scipy().apply, p),
+        "NumPy, given matrices": partial(np.matmul, p, R[:, 0].as_matrix().mT),
+    }
+    return compare(f"SO3 apply, {poses} on each of {points} points", partial(R.apply, p), peers)
+
+
 def conversions(sizes=(3000, 200_000)):
     yield from against_peers(["inverse", "as_matrix", "from_matrix"], sizes)
     for n in sizes:
         yield from rotation_formats(n)
+    yield every_point()
 
 
 TABLES = [

@@ -305,3 +305,19 @@ def test_the_code_assembles_for_arm():
     signature = Signature(((7,),), ((6,),), np.dtype(float), ())
     module = llvm.parse_assembly(loop(SE3._run.log.program.line, signature, 32) + entry(signature, 1000))
     assert "fmla" in target.create_target_machine().emit_assembly(module)
+
+
+@pytest.mark.parametrize(
+    "shapes", [((170, 1), (200,)), ((3, 1), (1, 40_000)), ((50_000, 1), (2,)), ((40, 1, 31), (29, 1))]
+)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_broadcast_over_several_axes_gives_the_bits_of_its_copy(shapes, dtype, rng):
+    X, tau = SE3.random(shapes[0], rng).astype(dtype), rng.normal(size=(*shapes[1], 6)).astype(dtype)
+    batch = np.broadcast_shapes(*shapes)
+    copies = [np.broadcast_to(x, (*batch, x.shape[-1])).reshape(-1, x.shape[-1]) for x in (X.params, tau)]
+    expected = (SE3._of(copies[0]) + copies[1]).params.reshape(*batch, 7)
+    assert np.array_equal((X + tau).params, expected) and (X + tau).dtype == dtype
+    assert np.array_equal((X[::-1] + np.asfortranarray(tau)).params, expected[::-1])
+    tau[..., -1, 2] = np.nan
+    with pytest.raises(hv.InputError, match="finite"):
+        X + tau

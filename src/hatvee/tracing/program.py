@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from hatvee.tracing.native import Kernel
 
 _PIECE = 2**17  # numbers in the largest temporary of whole-array work, so that it stays in cache
+_MANY, _RUN = 2**15, 16  # elements in a batch and along one of its axes, from which a broadcast is not copied
 
 
 class Program:
@@ -41,6 +42,11 @@ class Program:
         if self._stages:
             return self._run_stages(arrays, dtype)
         count = math.prod(batch)
+        if len(batch) > 1 and count >= _MANY and max(batch) >= _RUN and self.line and not _flat(arrays, leads, batch):
+            views = [
+                np.broadcast_to(contiguous(a, x.shape), batch + x.shape) for a, x in zip(arrays, inputs, strict=True)
+            ]
+            return self._kernel(dtype).run_grid(views, batch)
         rows = [_rows(array, lead, batch, x.shape) for array, lead, x in zip(arrays, leads, inputs, strict=True)]
         if self.line:
             results = self._kernel(dtype).run(rows, count)
@@ -127,6 +133,12 @@ class Program:
         return self._stages[-1].run(list(known.values()), dtype)
 
 
+def _flat(arrays: Sequence[np.ndarray], leads: list[Shape], batch: Shape) -> bool:
+    """Whether each array is one element, or the whole batch in order."""
+    pairs = zip(arrays, leads, strict=True)
+    return all(math.prod(lead) == 1 or (lead == batch and array.flags.c_contiguous) for array, lead in pairs)
+
+
 def _rows(array: np.ndarray, lead: Shape, batch: Shape, shape: Shape) -> np.ndarray:
     """One element or a flat batch of them, each contiguous. Copies only what has no such view."""
     if lead and lead == batch or math.prod(lead) != 1:
@@ -141,6 +153,6 @@ def _rows(array: np.ndarray, lead: Shape, batch: Shape, shape: Shape) -> np.ndar
 
 
 def contiguous(array: np.ndarray, shape: Shape) -> np.ndarray:
-    """One element of this shape or a flat batch of them, copied only if an element is not contiguous."""
-    element = array[:1] if array.ndim > len(shape) else array
+    """Elements of this shape, copied only if one is not contiguous."""
+    element = array[(slice(1),) * (array.ndim - len(shape))] if array.ndim > len(shape) else array
     return array if element.flags.c_contiguous else np.ascontiguousarray(array)

@@ -17,9 +17,11 @@ from hatvee.lazy import lazy
 from hatvee.tracing.native.branches import SLOW
 from hatvee.tracing.native.code import Signature
 from hatvee.tracing.native.entry import address, as_function, entry
+from hatvee.tracing.native.grid import Grid
 from hatvee.tracing.native.loop import loop
 from hatvee.tracing.native.objects import symbols
 from hatvee.tracing.scalars import Line
+from hatvee.tracing.traced import Shape
 
 __all__ = ["Kernel", "Signature"]
 
@@ -87,6 +89,12 @@ class Kernel:
         tables = self._tables([*inputs, *outputs])
         pieces = self._pieces(count, threads.count(most=count // self._thread_rows))
         return None if any(threads.run([partial(self._long_loop, *rows, *tables) for rows in pieces])) else outputs
+
+    def run_grid(self, inputs: Sequence[np.ndarray], batch: Shape) -> Sequence[Any] | None:
+        """Likewise for inputs that all begin with these batch axes, none of which is empty."""
+        outputs = [np.empty(batch + shape, self.signature.dtype) for shape in self.signature.outputs]
+        grid, parts = Grid([*inputs, *outputs], batch), threads.count(most=math.prod(batch) // self._thread_rows)
+        return None if any(threads.run([partial(grid.run, self._loop, k, parts) for k in range(parts)])) else outputs
 
     def _add_up(self, inputs: Sequence[np.ndarray], count: int) -> list[np.ndarray]:
         """The pieces do not depend on the number of threads, so neither does the rounding."""
