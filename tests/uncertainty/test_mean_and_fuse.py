@@ -33,6 +33,17 @@ def test_means_along_any_axis_of_a_large_batch(rng):
     np.testing.assert_allclose(np.einsum("ij,ijk->ik", weights, samples - centres[:, None]), 0, atol=1e-8)
 
 
+@pytest.mark.parametrize("batch", [(0,), (3,), (2, 2), (40,)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_each_mean_of_a_batch_is_its_own(batch, dtype, rng):
+    X = SO3.exp(rng.normal(0, 0.3, (7, *batch, 3))).astype(dtype)
+    for weights in None, rng.random(7), rng.random((7, *batch)):
+        means = hv.mean(X, weights)
+        w = np.ones(7) if weights is None else weights
+        assert means.shape == batch and means.dtype == dtype
+        np.testing.assert_allclose(np.einsum("i...,i...j->...j", w, X - means), 0, atol=300 * np.finfo(dtype).eps)
+
+
 def test_means_settle_far_from_the_origin_and_when_widely_spread(rng):
     far = SE3.from_parts(translation=[5e5, 5e6, 100]) + 0.3 * rng.standard_normal((100, 6))
     for samples, tolerance in ((far, 1e-7), (SO3.random(1000, rng=rng), 1e-12), (SE3.random(200, rng=rng), 1e-12)):

@@ -13,18 +13,11 @@ from hatvee import threads
 from hatvee.tracing.conversion import as_array, common_dtype
 from hatvee.tracing.formulas import Formula
 from hatvee.tracing.program import contiguous
-from hatvee.tracing.traced import Shape
 
 if TYPE_CHECKING:
     from hatvee.tracing.native import Kernel
 
 _PIECE = 2**17  # numbers that are made before they are summed, where no kernel sums them; they stay in cache
-_LONG = 256  # rows for each column, from which the columns go through the kernel one by one
-
-
-def is_narrow(count: int, *rest: int) -> bool:
-    """Whether the sums over this batch shape are made inside the kernel, with no terms stored."""
-    return 0 < _LONG * math.prod(rest) <= count if rest else count > 0
 
 
 class Sum:
@@ -44,26 +37,15 @@ class Sum:
         dtype = common_dtype(values)
         arrays = [np.asarray(value, dtype) for value in values]
         count, *rest = self.formula.batch(arrays)
-        if not (self.formula.program.line and is_narrow(count, *rest)):
-            sums = self._in_pieces(arrays, count, math.prod(rest))
+        if count and not rest and self.formula.program.line:
+            sums = self._in_kernel(arrays, count)
         else:
-            sums = self._by_columns(arrays, count, tuple(rest)) if rest else self._in_kernel(arrays, count)
+            sums = self._in_pieces(arrays, count, math.prod(rest))
         return sums[0] if len(sums) == 1 else tuple(sums)
 
     def _in_kernel(self, arrays: list[np.ndarray], count: int) -> Sequence[Any]:
         rows = [contiguous(x, shape) for x, shape in zip(arrays, self.formula.shapes, strict=True)]
         return self._kernel(arrays[0].dtype).run(rows, count) or ()
-
-    def _by_columns(self, arrays: list[np.ndarray], count: int, rest: Shape) -> Sequence[Any]:
-        """One run of the kernel for each of a few long sums."""
-        full = [
-            np.moveaxis(np.broadcast_to(x, (count, *rest, *shape)), 0, len(rest))
-            if k < self.varying
-            else np.broadcast_to(x, rest + shape)
-            for k, (x, shape) in enumerate(zip(arrays, self.formula.shapes, strict=True))
-        ]
-        columns = [self._in_kernel([x[(*index, ...)] for x in full], count) for index in np.ndindex(rest)]
-        return [np.reshape(sums, rest + sums[0].shape) for sums in zip(*columns, strict=True)]
 
     def _in_pieces(self, arrays: list[np.ndarray], count: int, width: int) -> Sequence[Any]:
         """Make the terms of a few rows, each of `width` elements, and leave their sum to NumPy."""

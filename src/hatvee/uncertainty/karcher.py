@@ -13,7 +13,6 @@ import numpy as np
 
 from hatvee.groups import Array, Group, Manifold
 from hatvee.tracing import Sum, constant, finite_only, formula
-from hatvee.tracing.sums import is_narrow
 from hatvee.uncertainty.matrices import symmetric
 from hatvee.uncertainty.points import advance, settle
 
@@ -22,6 +21,7 @@ _MANY = 2**12  # samples, from which the start is the mean of 4√n of them
 _BLOCK = 16  # weights that one lane of a kernel adds up
 _NEWTON_DOF = 9  # above this the slope costs more than the passes that it saves
 _NEWTON_NUMBERS = 2**13  # likewise in a batch of means, whose terms are stored before they are summed
+_FEW, _LONG = 12, 100  # so many means, and one more for so many samples in each, are quicker one at a time
 
 _EVENLY = (np.arange(_CANDIDATES) + 0.5) / _CANDIDATES  # quantiles of the weights
 _FIRST, _SECOND = np.triu_indices(_CANDIDATES, 1)  # of each pair of candidates
@@ -30,8 +30,17 @@ _IN_PAIR = np.eye(_CANDIDATES)[_FIRST] + np.eye(_CANDIDATES)[_SECOND]
 
 def karcher_mean(kind: type[Manifold], samples: np.ndarray, weights: np.ndarray | None) -> Any:
     """The numbers of the mean of the elements that have these numbers."""
-    newton = samples.ndim == 2 or samples.size <= _NEWTON_NUMBERS or is_narrow(*samples.shape[:-1])
-    return _Karcher(kind, newton).mean(samples, weights)
+    if samples.ndim == 2:
+        return _Karcher(kind, True).mean(samples, weights)
+    count, *batch, size = samples.shape
+    if math.prod(batch) > _FEW + count / _LONG:
+        return _Karcher(kind, samples.size <= _NEWTON_NUMBERS).mean(samples, weights)
+    columns = samples.reshape(count, math.prod(batch), size)
+    shares = None if weights is None else np.broadcast_to(weights, (count, *batch)).reshape(columns.shape[:2])
+    means, single = np.empty(columns.shape[1:], samples.dtype), _Karcher(kind, True)
+    for k in range(len(means)):
+        means[k] = kind._of(single.mean(columns[:, k], None if shares is None else shares[:, k])).params
+    return means.reshape(*batch, size)
 
 
 @cache
