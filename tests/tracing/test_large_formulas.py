@@ -93,6 +93,19 @@ def test_a_long_result_takes_no_square_array(rng):
     np.testing.assert_allclose(Js, np.sqrt(4 * t.clip(0)) + 3 * linear + (t == -1), rtol=1e-14)
 
 
+@pytest.mark.parametrize("n", [1001, 1024])
+@pytest.mark.parametrize("function", [np.cumsum, np.max, np.min, np.prod])
+def test_a_long_axis_makes_a_short_graph(function, n, rng):
+    def along(x):
+        return function(x[:, None] * np.exp(0.1 * np.sin(np.arange(n) * [[1], [2]])), axis=-1)
+
+    compiled, x = hv.value_and_jacobian(along), np.array([0.999, 1.001])
+    value, J = compiled(x)
+    np.testing.assert_allclose(value, along(x), rtol=1e-12)
+    np.testing.assert_allclose(J, differences(along, x, h=1e-7), rtol=1e-6)
+    assert len(program(compiled).graph.nodes) < 500
+
+
 def test_a_long_result_of_a_primitive_and_its_second_derivative():
     t = np.linspace(0, 1, 40)
     wave = hv.primitive(lambda x: np.sin(x * t), lambda x: (t * np.cos(x * t))[..., None], shape=40)

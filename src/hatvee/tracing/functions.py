@@ -247,12 +247,18 @@ def mean(x: Traced, axis: Any = None, *, keepdims: bool = False) -> Traced:
     return _sum(x, axis, keepdims=keepdims) / math.prod(x.shape[i] for i in _axes(x, axis))
 
 
+_IN_TURN = 16  # items along an axis; more are first taken in pairs, so that the graph stays short
+
+
 def _fold(function: np.ufunc, x: Traced, axis: Any = None, *, keepdims: bool = False) -> Traced:
     axes = _axes(x, axis)
     index = np.moveaxis(positions(x), axes, range(len(axes)))
     if not index.size:
         return constant(function.reduce(np.zeros(x.shape), axes, keepdims=keepdims))
-    parts = [gather([x], part) for part in index.reshape(-1, *index.shape[len(axes) :])]
+    parts: Any = gather([x], index.reshape(-1, *index.shape[len(axes) :]))
+    while len(parts) > _IN_TURN:
+        pairs = function(parts[:-1:2], parts[1::2])
+        parts = np.concatenate([pairs, parts[2 * len(pairs) :]])
     return _kept(reduce(function, parts), x, axis, keepdims)
 
 
@@ -271,4 +277,9 @@ def diff(x: Traced, *, axis: int = -1) -> Traced:
 @traces(np.cumsum)
 def cumsum(x: Any, axis: int | None = None) -> Any:
     parts = np.ravel(x) if axis is None else np.moveaxis(x, axis, 0)
-    return np.stack(list(accumulate(parts)), axis or 0)
+    if len(parts) <= _IN_TURN:
+        return np.stack(list(accumulate(parts)), axis or 0)
+    odd = cumsum(parts[:-1:2] + parts[1::2], 0)
+    even = np.concatenate([parts[:1], odd[: (len(parts) - 1) // 2] + parts[2::2]])
+    places = np.arange(len(parts))
+    return np.moveaxis(np.concatenate([even, odd])[places // 2 + places % 2 * len(even)], 0, axis or 0)
