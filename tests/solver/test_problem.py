@@ -168,6 +168,17 @@ def test_a_jit_residual_is_recorded_once_for_a_name_and_not_kept_for_every_name(
     assert first() is None
 
 
+def test_an_earlier_solution_starts_only_the_variables_that_it_has():
+    problem = hv.Problem()
+    x, R = problem.variable(np.zeros((2, 3))), problem.variable(SE2.identity())
+    problem.add(np.subtract, x, [[1.0, 2, 3], [4, 5, 6]])
+    first = problem.solve()
+    y = problem.variable(np.full(3, 7.0))
+    start = problem.solve(first, max_iterations=0)
+    assert np.array_equal(start[x], first[x]) and start[y].tolist() == [7, 7, 7] and not start[R].log().any()
+    assert not problem.solve(max_iterations=0)[x].any()
+
+
 def test_a_residual_that_captures_a_tensor_is_refused_by_name():
     target, problem = pytest.importorskip("torch").ones(2), hv.Problem()
     with pytest.raises(hv.TraceError, match="pull captures a tensor"):

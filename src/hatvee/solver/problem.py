@@ -180,10 +180,9 @@ def _starting_values(space: Space, initial: Solution | Mapping[Variable, Any] | 
     if initial is None:
         return space.start
     if isinstance(initial, Solution):
-        known = [handle for unknowns in space.unknowns.values() if (handle := unknowns.handle()) in initial]
-        if not known:
+        if (values := space.started_from(initial._space, initial._point.values)) is None:
             raise InputError("initial is a solution of another problem; pass its values as {variable: value}")
-        initial = {handle: initial[handle] for handle in known}
+        return values
     if not isinstance(initial, Mapping):
         raise InputError(f"initial is {type(initial).__name__}; it must be a solution or {{variable: value}}")
     given: dict[type[Manifold], list[tuple[np.ndarray, np.ndarray]]] = {}

@@ -60,6 +60,15 @@ class Space:
         places = self.places(variable)
         return np.asarray(self.blocks[variable.unknowns.kind.manifold][places])
 
+    def started_from(self, other: Space, values: Values) -> Values | None:
+        """The start, with the `values` of the unknowns that the other space has too. None if it has none of them."""
+        shared = [(key, unknowns) for key, unknowns in self.unknowns.items() if key in other.unknowns]
+        start = {M: rows.copy() for M, rows in self.start.items()}
+        for key, unknowns in shared:
+            M, count, here, there = unknowns.kind.manifold, len(unknowns.start), self._first[key], other._first[key]
+            start[M][here : here + count] = values[M][there : there + count]
+        return start if shared else None
+
     def plus(self, values: Values, step: np.ndarray) -> Values:
         """X ⊕ δ for every block."""
         moved = dict(values)
