@@ -151,7 +151,7 @@ class SO3(UnitVector, Rotation):
         array([0.   , 0.   , 1.571])
         """
         formula = cls._from_euler(str(seq), bool(degrees))
-        is_number = len(seq) == 1 and (isinstance(angles, (int, float)) or np.ndim(angles) == 0)
+        is_number = len(seq) == 1 and (isinstance(angles, (int, float)) or getattr(angles, "ndim", 1) == 0)
         return formula.make([angles] if is_number else angles)
 
     def as_euler(self, seq: str, degrees: bool = False) -> Array:
