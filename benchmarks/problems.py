@@ -118,9 +118,50 @@ def short_graph(n=10):
     return compare(f"{n} poses in SE3, {len(i)} edges", ours, {"GTSAM": theirs}, 1e-5)
 
 
+def long_residual(n=5000):
+    """A curve fit that is written as one row, as SciPy's users write it."""
+    t = np.linspace(0, 2, n)
+    y = 3 * np.exp(-2 * t) + 1 + 0.01 * rng.standard_normal(n)
+
+    def errors(x):
+        return x[0] * np.exp(-x[1] * t) + x[2] - y
+
+    def ours():
+        problem = hv.Problem()
+        problem.add(errors, problem.variable([1.0, 1.0, 0.0]))
+        return problem.solve().cost
+
+    peers = {"SciPy least_squares": lambda: 2 * least_squares(errors, [1.0, 1.0, 0.0], method="lm").cost}
+    return compare(f"Curve through {n:,} samples, as one row", ours, peers, 1e-5)
+
+
+def neighbours(n=1000):
+    """The solve of a chain that starts at its optimum, and the joint covariance of each pose with the next."""
+    X = hv.integrate(SE3.identity(), 0.1 * rng.standard_normal((n - 1, 6)), 1.0)
+    Z, order = X[:-1].between(X[1:]), np.r_[ROTATION_FIRST, np.add(ROTATION_FIRST, 6)]
+    problem, graph, values = hv.Problem(), gtsam.NonlinearFactorGraph(), gtsam.Values()
+    poses, unit = problem.variable(X), gtsam.noiseModel.Unit.Create(6)
+    problem.add(lambda Xi, Xj, Z: Xi.between(Xj) - Z, poses[:-1], poses[1:], Z)
+    problem.add(lambda X: X.log(), poses[0])
+    graph.addPriorPose3(0, gtsam.Pose3(), unit)
+    for key, matrix in enumerate(X.as_matrix()):
+        values.insert(key, gtsam.Pose3(matrix))
+    for key, matrix in enumerate(Z.as_matrix()):
+        graph.add(gtsam.BetweenFactorPose3(key, key + 1, gtsam.Pose3(matrix), unit))
+
+    def theirs():
+        marginals = gtsam.Marginals(graph, values)
+        return [marginals.jointMarginalCovariance([key, key + 1]).fullMatrix() for key in range(n - 1)]
+
+    ours = Call(lambda: problem.solve().joint(poses[:-1], poses[1:]), lambda C: C[:, order][:, :, order])
+    return compare(f"Joint covariances of {n:,} neighbours", ours, {"GTSAM": theirs}, 1e-5)
+
+
 def small_problems():
     yield camera_pose()
     yield short_graph()
+    yield long_residual()
+    yield neighbours()
 
 
 def our_iteration(scene):
