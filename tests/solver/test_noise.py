@@ -25,7 +25,7 @@ def check(rng, N, m, W, **noise):
     np.testing.assert_allclose(solution.covariance(x), np.linalg.inv(H))
 
 
-@pytest.mark.parametrize(("N", "m"), [(3, 3), (5, 1), (4, 20)])
+@pytest.mark.parametrize(("N", "m"), [(3, 3), (5, 1), (4, 24)])
 def test_every_shape(rng, N, m):
     for shape in [(), (m,), (N, 1), (N, m)]:
         sigma = rng.uniform(0.5, 2, shape)
@@ -37,7 +37,7 @@ def test_every_shape(rng, N, m):
         check(rng, N, m, C, information=C)
 
 
-@pytest.mark.parametrize("m", [3, 20])
+@pytest.mark.parametrize("m", [3, 24])
 def test_only_information_may_be_singular(rng, m):
     L = rng.normal(size=(4, m, m))
     L[2, :, 0] = 0

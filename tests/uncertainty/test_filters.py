@@ -126,7 +126,7 @@ def test_an_inertial_filter_of_fifteen_states_is_consistent(rng):
 
 
 def test_a_large_linear_filter_is_the_textbooks(rng, random_cov):
-    n, m = 40, 20
+    n, m = 40, 24
     F, H, z = rng.standard_normal((n, n)), rng.standard_normal((m, n)), rng.standard_normal((2, m))
     g, Q, R = Gaussian(rng.standard_normal(n), random_cov(n, 1)), random_cov(n, 1), random_cov(m, 1)
     result, _ = hv.update(hv.predict(g, lambda x: F @ x, noise=Q), lambda x: H @ x, z, covariance=R)
@@ -136,6 +136,23 @@ def test_a_large_linear_filter_is_the_textbooks(rng, random_cov):
     np.testing.assert_allclose(result.cov[1], P - K @ H @ P, atol=1e-9)
     with pytest.raises(InputError, match="innovation's covariance"):
         hv.update(Gaussian(g.mean, 0), lambda x: H @ x, z, covariance=np.zeros((m, m)))
+
+
+@pytest.mark.parametrize("n", [21, 60])
+def test_a_long_product_is_filtered_as_on_paper(n, rng, random_cov):
+    State, u = hv.Product(pose=SE2, rest=hv.Rn(n - 3)), rng.standard_normal(n)
+    g, Q, z = Gaussian(State.random(rng=rng), random_cov(n, 1)), random_cov(n, 1), rng.standard_normal(2)
+    moved = hv.predict(g, State.plus, u, noise=Q)
+    F = State.exp(-u).adjoint()
+    np.testing.assert_allclose(moved.cov, P := F @ g.cov @ F.T + Q, atol=1e-10)
+
+    result, _ = hv.update(moved, lambda x: x.rest[:2], z, covariance=1.0)
+    K = P[:, 3:5] @ np.linalg.inv(P[3:5, 3:5] + np.eye(2))
+    G = State.jr(delta := K @ (z - moved.mean.rest[:2]))
+    assert result.mean.approx_equal(moved.mean + delta)
+    np.testing.assert_allclose(result.cov, G @ (P - K @ P[3:5]) @ G.T, atol=1e-10)
+    with pytest.raises(InputError, match=r"(?s)noise.*semidefinite"):
+        hv.predict(g, State.plus, u, noise=-Q)
 
 
 def test_covariances_stay_symmetric_and_positive_with_a_vague_prior_and_a_sharp_sensor(rng):

@@ -57,7 +57,7 @@ def test_float32_stays_float32():
     assert large.mean.dtype == large.cov.dtype == np.float32
 
 
-@pytest.mark.parametrize("n", [3, 20])
+@pytest.mark.parametrize("n", [3, 24])
 @pytest.mark.parametrize(
     ("entry", "value", "message"),
     [
@@ -97,7 +97,7 @@ def test_bad_input_is_refused(call, message):
         call()
 
 
-@pytest.mark.parametrize("n", [6, 20])
+@pytest.mark.parametrize("n", [6, 24])
 def test_a_singular_covariance_of_mixed_units_is_sampled_within_its_range(n, rng):
     A = rng.standard_normal((n, 2)) * np.logspace(-6, 3, n)[:, None]
     A[1] = 0
@@ -108,7 +108,7 @@ def test_a_singular_covariance_of_mixed_units_is_sampled_within_its_range(n, rng
     Gaussian(np.zeros(n), (A @ A.T).astype(np.float32))  # rounding does not make it indefinite
 
 
-@pytest.mark.parametrize("n", [1, 6, 20])
+@pytest.mark.parametrize("n", [1, 6, 24])
 def test_log_density_is_scipys(n, rng, random_cov):
     mean, C, x = rng.standard_normal(n), random_cov(n, 0.5), rng.standard_normal((n + 1, n))
     np.testing.assert_allclose(Gaussian(mean, C).log_density(x), multivariate_normal(mean, C).logpdf(x), rtol=1e-10)

@@ -14,7 +14,7 @@ from hatvee.groups import Array
 from hatvee.groups.manifold import array
 from hatvee.tracing import Shape, Traced, step
 
-UNROLLED = 16  # the side of the largest matrix that is factorised in a kernel; LAPACK takes the rest
+UNROLLED = 21  # the side of the largest matrix that is factorised in a kernel; LAPACK takes the rest
 ROUNDING = 1e-5  # of a correlation: a covariance may have been printed, or held in float32
 _RULES = ("every number must be finite", "it must be symmetric", "it must be positive semidefinite")
 
