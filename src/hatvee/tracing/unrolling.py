@@ -23,14 +23,14 @@ MAX_SCATTERED = 100_000  # if they come in so many small nodes that whole arrays
 SMALL_NODE = 16  # operations
 
 MAX_NUMBERS = 1_500  # read and written for one element
-MAX_MOVED = 500  # likewise, if they are hardly more than moved,
-FEW_NODES = 50  # by fewer nodes than this
+MAX_MOVED = 500  # likewise, if they are hardly more than moved, which takes about 1 ms a number to compile
 
 MAX_WORK = 200_000  # operations before zeros are folded,
 _NODE_WORK = 100  # or so many for each node
 _SURVEYED = 30_000_000  # likewise, in the search for a cut
 _MASKED = 16  # numbers in an array, from which its zeros are found first
 
+FEW_NODES = 100  # a graph of fewer is not worth a cut
 _DENSE = 1024, 256, 64  # operations in a node before which a graph is cut, as long as the front comes out too long
 _SHALLOW = 12  # nodes from the inputs; such a value is not worth passing through a kernel
 
@@ -55,7 +55,7 @@ def unroll(graph: Graph) -> Line | None:
     if numbers > MAX_NUMBERS or not is_light(graph):
         return None
     line = _line([array.ravel().tolist() for array in graph.walk(_scalars(graph.inputs), _Objects().apply)])
-    only_moves = nodes < FEW_NODES and numbers > max(MAX_MOVED, len(line.operations) / 2)
+    only_moves = numbers > max(MAX_MOVED, len(line.operations) / 2)
     return None if len(line.operations) > max(MAX_OPERATIONS, _scattered(nodes)) or only_moves else line
 
 
@@ -65,7 +65,7 @@ def cut(graph: Graph) -> Cut | None:
     The line gives each distinct number once, since a wide Jacobian is mostly zeros.
     """
     inputs, nodes = [x for x in graph.inputs if x.size <= MAX_NUMBERS], len(graph.nodes)
-    if nodes < 2 * FEW_NODES or not inputs:
+    if nodes < FEW_NODES or not inputs:
         return None
     found = _survey(graph, inputs)
     for dense in _DENSE:
