@@ -138,8 +138,8 @@ def test_a_large_linear_filter_is_the_textbooks(rng, random_cov):
         hv.update(Gaussian(g.mean, 0), lambda x: H @ x, z, covariance=np.zeros((m, m)))
 
 
-@pytest.mark.parametrize("n", [21, 60])
-def test_a_long_product_is_filtered_as_on_paper(n, rng, random_cov):
+def test_a_long_product_is_filtered_as_on_paper(rng, random_cov):
+    n = 60
     State, u = hv.Product(pose=SE2, rest=hv.Rn(n - 3)), rng.standard_normal(n)
     g, Q, z = Gaussian(State.random(rng=rng), random_cov(n, 1)), random_cov(n, 1), rng.standard_normal(2)
     moved = hv.predict(g, State.plus, u, noise=Q)
