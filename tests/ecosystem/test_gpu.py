@@ -94,6 +94,12 @@ def test_a_kernel_marks_the_elements_that_break_a_rule(kernel):
     assert faults.tolist() == [0, 1, 1]
 
 
+def test_only_a_line_that_compiles_quickly_is_a_kernel(monkeypatch):
+    monkeypatch.setattr(cuda, "_LONGEST", 300)
+    formulas = SE3._run.exp, SE3._run.jl_inv, hv.SO(5)._run.exp
+    assert [cuda.fits(formula.program) for formula in formulas] == [True, False, False]
+
+
 def operations(G, tau, other, points):
     X, Y = G.exp(tau), G.exp(other)
     M, numbers = X.as_matrix(), {"log": X.log(), "minus": X - Y, "apply": X.apply(points), "adjoint": X.adjoint()}

@@ -20,6 +20,7 @@ from hatvee.tracing.scalars import Line, Scalar
 from hatvee.tracing.traced import Shape
 
 _THREADS = 128  # in a block
+_LONGEST = 25_000  # operations; compiling takes about 10 s there, and grows with their square
 
 _EXPRESSIONS = {
     "add": "{} + {}",
@@ -54,6 +55,10 @@ extern "C" __global__ void line(const Arguments a) {{
     {body}
 }}
 """
+
+
+def fits(program: Program) -> bool:
+    return program.line is not None and len(program.line.operations) <= _LONGEST
 
 
 def run(program: Program, tensors: Sequence[Any], batch: Shape, outputs: int) -> list[Any]:

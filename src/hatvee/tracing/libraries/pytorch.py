@@ -91,7 +91,7 @@ def _evaluate(formula: Formula, tensors: Sequence[Any]) -> list[Any]:
     # A check waits for the card. That is worth it where bad input would give a wrong element, and not just NaN.
     on_card, batch = readable and first.is_cuda, tuple(first.shape[: first.ndim - len(formula.shapes[0])])
     checked = on_card and formula.rules not in (None, finite_only) and not torch.cuda.is_current_stream_capturing()
-    if on_card and program.line and cuda.available(first.get_device()):
+    if on_card and cuda.fits(program) and cuda.available(first.get_device()):
         results = cuda.run(program, tensors, batch, count + checked)
     else:
         with full_precision(first):
