@@ -11,7 +11,7 @@ from hatvee.calculus.compiled import Compiled, single_elements
 from hatvee.errors import InputError
 from hatvee.groups import Side
 from hatvee.groups.manifold import is_right
-from hatvee.tracing import Graph, Traced, pullback, rows
+from hatvee.tracing import Graph, Traced, guards, pullback, rows
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class _Jacobians:
         xs = [graph.inputs[position] for position, _, _ in self.inputs]
 
         def pull(cotangent: Traced) -> list[Traced]:
-            parts = pullback(y, _through("minus", kind, side, y, cotangent), xs, guard=None)
+            parts = pullback(y, _through("minus", kind, side, y, cotangent), xs, guards.in_branches)
             return [_through("plus", *how[1:], x, part) for how, x, part in zip(self.inputs, xs, parts, strict=True)]
 
         return [y] * self.with_value + rows(pull, y.shape if kind is ARRAY else (*y.shape[:-1], kind.dof))

@@ -1,6 +1,6 @@
 """Formulas as expression graphs: recording, derivatives and the back ends that run them. Knows no group."""
 
-from hatvee.tracing import algebra, functions  # which register the traced forms of NumPy's functions
+from hatvee.tracing import algebra, functions, guards  # the first two register the traced forms of NumPy's functions
 from hatvee.tracing.conversion import as_array
 from hatvee.tracing.derivatives import derivative, pull, pullback, rows
 from hatvee.tracing.formulas import Formula, finite_only, formula, step
@@ -23,6 +23,7 @@ __all__ = [
     "finite_only",
     "formula",
     "functions",
+    "guards",
     "namespace",
     "number",
     "pull",

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from hatvee.errors import TraceError
+from hatvee.tracing import guards
 from hatvee.tracing.functions import broadcast_to
 from hatvee.tracing.graph import Graph, ordered
 from hatvee.tracing.traced import (
@@ -49,7 +50,6 @@ _ELEMENTWISE: dict[str, Callable[..., tuple[Any, ...]]] = {
     "tanh": lambda c, y, a: (c * (1 - y * y),),
 }
 _FLAT = CONDITIONS | {"floor"}
-_SINGULAR = frozenset({"divide", "sqrt", "power", "arctan2", "exp", "expm1", "log", "log1p", "step"})
 _MANY_ROWS = 32  # in a matrix, from which it may be made by columns
 
 
@@ -81,7 +81,7 @@ def _on_units(graph: Graph) -> list[Traced]:
 def _columns(y: Traced, x: Traced) -> Traced:
     """The matrix of a linear map from x to y, from its own pullback."""
     unit = symbol(y.shape)
-    (matrix,) = _on_units(Graph([unit], pullback(y, unit, [x])))
+    (matrix,) = _on_units(Graph([unit], pullback(y, unit, [x], guards.at_steep_slopes)))
     return transpose(matrix, [*range(y.ndim, matrix.ndim), *range(y.ndim)])
 
 
@@ -93,40 +93,24 @@ def derivative(function: Callable[[Traced], Any], x: Traced) -> Traced:
 
 
 def pullback(
-    output: Traced, cotangent: Traced, inputs: Sequence[Traced], *, guard: bool | None = False
+    output: Traced, cotangent: Traced, inputs: Sequence[Traced], guard: guards.Guard = guards.nowhere
 ) -> list[Traced]:
-    """The cotangents of the `inputs`.
-
-    A branch that `where` discards has cotangent 0, but 0 times its NaN would still poison the sum. `guard` says
-    whether to prevent that; None means only where a branch holds an operation that can give NaN.
-    """
-    active = set(inputs)
-    risky: set[Traced] = set()
-    discarded: set[Traced] = set()
-    nodes = list(ordered([output], set(inputs)))
+    """The cotangents of the `inputs`. At the nodes that `guard` picks, a cotangent of 0 gives 0 whatever the slope."""
+    active, nodes = set(inputs), list(ordered([output], set(inputs)))
     for node in nodes:
         if node.op not in _FLAT and not active.isdisjoint(node.args):
             active.add(node)
-        if node.op in _SINGULAR or not risky.isdisjoint(node.args) or _is_recorded(node):
-            risky.add(node)
 
-    sums = {output: cotangent}
+    sums, guarded = {output: cotangent}, guard(nodes, active)
     for node in reversed(nodes):
         if node not in sums or node not in active:
             continue
-        if node.op == "where" or node in discarded:
-            discarded.update(node.args)
-        guarded = node in risky and node in discarded if guard is None else guard
         wanted = [arg in active for arg in node.args]
-        for arg, part in zip(node.args, _parts(node, sums.pop(node), wanted, guarded), strict=True):
+        for arg, part in zip(node.args, _parts(node, sums.pop(node), wanted, node in guarded), strict=True):
             if part is not None and arg in active:
                 part = _unbroadcast(part, arg.shape)
                 sums[arg] = sums[arg] + part if arg in sums else part
     return [sums[x] if x in sums else constant(np.zeros(x.shape)) for x in inputs]
-
-
-def _is_recorded(node: Traced) -> bool:
-    return node.op == "call" and node.detail[0].recorded
 
 
 def _parts(node: Traced, c: Traced, wanted: list[bool], guarded: bool) -> Sequence[Any]:
@@ -137,7 +121,7 @@ def _parts(node: Traced, c: Traced, wanted: list[bool], guarded: bool) -> Sequen
         return [_guard(part, c == 0) for part in parts] if guarded and op != "where" else parts
     if op == "matmul":
         parts = (c @ args[1].mT, args[0].mT @ c)
-        return [_guard(part, np.all(c == 0)) for part in parts] if guarded else parts
+        return [_guard(part, np.all(c == 0, (-2, -1), keepdims=True)) for part in parts] if guarded else parts
     if op == "reshape":
         return [reshape(c, args[0].shape[args[0].ndim - node.ranks[0] :], len(node.tail))]
     if op == "broadcast":
@@ -186,11 +170,11 @@ def _through_call(node: Traced, c: Traced, wanted: list[bool], guarded: bool) ->
         return [_guard(part, np.all(c == 0)) for part in parts] if guarded else parts
     args = [_copy(arg) for arg in node.args]
     y = broadcast_to(formula.graph.inline(args)[output], node.shape)
-    guard = guarded or (None if formula.recorded else False)
+    guard = guards.everywhere if guarded else guards.in_branches if formula.recorded else guards.nowhere
     if not node.tail and not guarded and all(arg.shape == node.shape for arg in args):
         # A function of numbers has one slope in each, however many rows of a Jacobian pass through it.
-        return [c * slope for slope in pullback(y, constant(np.ones(y.shape)), args, guard=guard)]
-    parts = iter(pullback(y, c, [arg for arg, want in zip(args, wanted, strict=True) if want], guard=guard))
+        return [c * slope for slope in pullback(y, constant(np.ones(y.shape)), args, guard)]
+    parts = iter(pullback(y, c, [arg for arg, want in zip(args, wanted, strict=True) if want], guard))
     return [next(parts) if want else None for want in wanted]
 
 

@@ -75,12 +75,13 @@ class Graph:
         def expand(node: Traced, args: list[Traced]) -> Traced:
             if node.op == "input":
                 return node
-            if (
-                node.op == "reshape" and args[0].op == "reshape" and node.ranks == (len(args[0].tail),)
-            ):  # only the last one counts
-                node, args = Traced("reshape", args[0].args, args[0].ranks, node.tail), list(args[0].args)
-            if node.op == "reshape" and args[0].shape[args[0].ndim - node.ranks[0] :] == node.tail:
-                return args[0]
+            if node.op == "reshape":
+                (x,), (rank,) = args, node.ranks
+                if x.op == "reshape" and rank == len(x.tail):  # of two in a row, only the last counts
+                    (x,), (rank,) = x.args, x.ranks
+                    node, args = Traced("reshape", (x,), (rank,), node.tail), [x]
+                if x.shape[x.ndim - rank :] == node.tail:
+                    return x
             if node.op == "call":
                 formula, output = node.detail
                 if (formula, *args) not in done:
