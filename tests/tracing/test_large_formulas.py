@@ -1,5 +1,7 @@
 """Formulas that are long, wide or tall: they stay right, and they neither leave the kernel nor grow quadratically."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -27,14 +29,14 @@ def test_a_wide_sparse_result_comes_from_a_kernel(batch, dtype, rng):
     for place in Chain.slices.values():
         expected[..., place, place] = SE2.jr(tau[..., place])
     np.testing.assert_array_equal(Chain.jr(tau), expected, strict=True)
-    assert Chain._run.jr.program._halves
+    assert Chain._run.jr.program._halves[0]
 
 
 def test_a_wide_formula_keeps_its_rules_and_its_several_results(rng):
     formula = Formula(lambda tau: (Chain.jr(tau), 2 * tau), (Chain.dof,), rules=finite_only)
     tau = rng.normal(size=(3, Chain.dof))
     J, twice = formula(tau)
-    assert formula.program._halves and np.array_equal(J, Chain.jr(tau)) and (twice == 2 * tau).all()
+    assert formula.program._halves[0] and np.array_equal(J, Chain.jr(tau)) and (twice == 2 * tau).all()
     tau[2, 5] = np.nan
     with pytest.raises(hv.InputError, match=r"(?s)index 2.*finite"):
         formula(tau)
@@ -49,7 +51,18 @@ def test_the_front_of_a_dense_formula_is_compiled(rng):
     J, positive = compiled(X, Z, root)
     np.testing.assert_allclose(J, root @ Chain.jr_inv(X - Z), atol=1e-12)
     assert (positive == (Z.log().sum() > 0)).all()
-    assert len(program(compiled)._halves[1].graph.nodes) < 20
+    assert len(program(compiled)._halves[1].nodes) < 20
+
+
+def test_the_front_takes_a_long_batch_in_pieces(rng):
+    formula = Formula(lambda tau: np.sum(Chain.jr(tau) @ root, axis=(0, 1)), (Chain.dof,))
+    root, tau = rng.normal(size=(Chain.dof, Chain.dof)), rng.normal(size=(20_000, Chain.dof))
+    last = formula(tau[-3:])
+    tracemalloc.start()
+    result, peak = formula(tau), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_allclose(result[-3:], last, rtol=1e-12)
+    assert formula.program._halves[0] and peak < 6e6
 
 
 def test_a_long_line_of_small_nodes_is_compiled(rng):
@@ -59,6 +72,19 @@ def test_a_long_line_of_small_nodes_is_compiled(rng):
     second, (X, Z) = hv.jacobian(slope), SE3.random(2, rng)
     np.testing.assert_allclose(second(X, Z), differences(lambda X: SE3.jr_inv(X - Z), X), atol=1e-8)
     assert len(program(second).line.operations) > unrolling.MAX_OPERATIONS
+
+
+def test_a_long_line_of_sines_is_not_compiled():
+    """That would take minutes."""
+
+    def swing(x):
+        for _ in range(300):
+            x = x + 0.01 * np.sin(x[::-1])
+        return x
+
+    compiled, x = hv.jit(swing), np.linspace(0, 1, 20)
+    np.testing.assert_allclose(compiled(x), swing(x), rtol=1e-13)
+    assert not program(compiled).line and not program(compiled)._halves[0]
 
 
 def test_dense_products_stay_with_blas(rng):
@@ -79,6 +105,28 @@ def test_the_jacobian_of_a_long_result(G, rng):
 
     X, points = G.exp(rng.normal(0, 0.4, G.dof)), rng.normal(size=(600, G.point_size))
     np.testing.assert_allclose(hv.jacobian(moved)(X, points), differences(moved, X, points), atol=1e-8)
+
+
+root_of_positive = hv.jit(lambda a: np.sqrt(np.maximum(a, 0)))
+looked_up_root = hv.primitive(lambda a: np.sqrt(a[..., 0]), lambda a: 0.5 / np.sqrt(a))
+
+
+@pytest.mark.filterwarnings("ignore:divide by zero")
+@pytest.mark.parametrize("n", [40, 900])
+@pytest.mark.parametrize(
+    "curve",
+    [
+        lambda x, t: x[0] * np.sqrt(np.maximum(1 - (x[1] * t) ** 2, 0)),
+        lambda x, t: x[0] * np.arccos(np.clip(x[1] * t, -1, 1)),
+        lambda x, t: np.where(t > 0, x[0] * t, 0) ** (x[1] / 4),
+        lambda x, t: x[0] * root_of_positive(x[1] * t[:, None]),
+        lambda x, t: x[0] * looked_up_root(np.maximum(x[1] * t[:, None], 0)),
+        lambda x, t: np.sqrt(np.concatenate([np.zeros(1), x[0] * t * t + x[1]])),
+    ],
+)
+def test_a_long_result_is_flat_where_an_infinite_slope_meets_a_constant(curve, n):
+    x, t = np.array([0.7, 2.0]), np.linspace(-1, 1, n)
+    np.testing.assert_allclose(hv.jacobian(curve)(x, t), differences(curve, x, t, h=1e-8), rtol=1e-5, atol=1e-6)
 
 
 def test_a_long_result_takes_no_square_array(rng):

@@ -134,7 +134,7 @@ def on_whole_arrays(compiled, *args):
     arrays = []
     formula, captured, _ = compiled.plan(tuple(flatten(arg, arrays) for arg in args))
     whole = Program(formula.graph.flat())
-    whole.line, whole._halves, whole._stages = None, None, []
+    whole.line, whole._halves, whole._stages = None, (None, whole.graph), []
     return whole.run(
         [np.frombuffer(a) if type(a) is bytes else np.asarray(a) for a in arrays + captured], np.dtype(float)
     )

@@ -42,16 +42,11 @@ class Program:
         if self._stages:
             return self._run_stages(arrays, dtype)
         count = math.prod(batch)
-        if len(batch) > 1 and count >= _MANY and max(batch) >= _RUN and self.line and not _flat(arrays, leads, batch):
-            views = [
-                np.broadcast_to(contiguous(a, x.shape), batch + x.shape) for a, x in zip(arrays, inputs, strict=True)
-            ]
+        if _is_grid(arrays, leads, batch) and self.line:
+            views = [_view(array, batch, x.shape) for array, x in zip(arrays, inputs, strict=True)]
             return self._kernel(dtype).run_grid(views, batch)
         rows = [_rows(array, lead, batch, x.shape) for array, lead, x in zip(arrays, leads, inputs, strict=True)]
-        if self.line:
-            results = self._kernel(dtype).run(rows, count)
-        else:
-            results = (self._run_halves if self._halves else self._run_arrays)(rows, count, dtype)
+        results = self._kernel(dtype).run(rows, count) if self.line else self._run_arrays(rows, count, dtype)
         if results is None or (len(batch) < 2 and self.line is not None):
             return results
         return [result.reshape(batch + result.shape[1:]) for result in results]
@@ -71,36 +66,36 @@ class Program:
             self.kernels[dtype] = Kernel(self.line, Signature(shapes[0], shapes[1], dtype, packed))
         return self.kernels[dtype]
 
-    def _run_arrays(self, rows: list[np.ndarray], count: int, dtype: np.dtype) -> list[np.ndarray] | None:
-        graph = self.graph
-        results = [np.empty((count, *y.shape), dtype) for y in graph.outputs]
-        for start in range(0, count, self._piece):
-            piece = slice(start, start + self._piece)
-            values = [row[piece] if row.ndim > x.ndim else row for row, x in zip(rows, graph.inputs, strict=True)]
-            with np.errstate(all="ignore"):
-                for result, value in zip(results, graph.walk(values, self._arrays[dtype].apply), strict=True):
-                    result[piece] = value
-        return None if self.checked and results.pop().any() else results
+    # A graph that is too dense or too wide to unroll runs on whole arrays. Its front may still be compiled.
+
+    @lazy
+    def _halves(self) -> tuple[Program | None, Graph]:
+        """The front, if there is one, and the rest, which takes the front's result as its last input."""
+        if (parts := cut(self.graph)) is None:
+            return None, self.graph
+        front = Program(Graph(parts.inputs, parts.rest.inputs[-1:]))
+        front.line = parts.line
+        return front, parts.rest
 
     @lazy
     def _piece(self) -> int:
-        return max(_PIECE // max(1, *(node.size for node in self.graph.nodes + self.graph.outputs)), 1)
+        rest = self._halves[1]
+        made = rest.inputs[len(self.graph.inputs) :] + rest.nodes + rest.outputs
+        return max(_PIECE // max(1, *(node.size for node in made)), 1)
 
-    # Of a graph that is too dense or too wide to unroll, the front is still compiled.
-
-    @lazy
-    def _halves(self) -> tuple[Program, Program] | None:
-        if (parts := cut(self.graph)) is None:
-            return None
-        front = Program(Graph(parts.inputs, parts.rest.inputs[-1:]))
-        front.line = parts.line
-        return front, Program(parts.rest, self.checked)
-
-    def _run_halves(self, rows: list[np.ndarray], count: int, dtype: np.dtype) -> list[np.ndarray] | None:
-        assert self._halves
-        (front, rest), known = self._halves, dict(zip(self.graph.inputs, rows, strict=True))
-        numbers = front._kernel(dtype).run([known[x] for x in front.graph.inputs], count) or ()
-        return rest._run_arrays([*rows, *numbers], count, dtype)
+    def _run_arrays(self, rows: list[np.ndarray], count: int, dtype: np.dtype) -> list[np.ndarray] | None:
+        (front, rest), inputs = self._halves, self.graph.inputs
+        results = [np.empty((count, *y.shape), dtype) for y in rest.outputs]
+        for start in range(0, count, self._piece):
+            end = min(start + self._piece, count)
+            known = {x: row[start:end] if row.ndim > x.ndim else row for row, x in zip(rows, inputs, strict=True)}
+            values = list(known.values())
+            if front:
+                values += front._kernel(dtype).run([known[x] for x in front.graph.inputs], end - start) or ()
+            with np.errstate(all="ignore"):
+                for result, value in zip(results, rest.walk(values, self._arrays[dtype].apply), strict=True):
+                    result[start:end] = value
+        return None if self.checked and results.pop().any() else results
 
     # A step is whole-array work in the middle of a graph. What lies before and after it is still compiled.
 
@@ -133,10 +128,16 @@ class Program:
         return self._stages[-1].run(list(known.values()), dtype)
 
 
-def _flat(arrays: Sequence[np.ndarray], leads: list[Shape], batch: Shape) -> bool:
-    """Whether each array is one element, or the whole batch in order."""
+def _is_grid(arrays: Sequence[np.ndarray], leads: list[Shape], batch: Shape) -> bool:
+    """Whether the batch is large, and making it flat would copy one of the arrays."""
+    if len(batch) < 2 or math.prod(batch) < _MANY or max(batch) < _RUN:
+        return False
     pairs = zip(arrays, leads, strict=True)
-    return all(math.prod(lead) == 1 or (lead == batch and array.flags.c_contiguous) for array, lead in pairs)
+    return not all(math.prod(lead) == 1 or (lead == batch and array.flags.c_contiguous) for array, lead in pairs)
+
+
+def _view(array: np.ndarray, batch: Shape, shape: Shape) -> np.ndarray:
+    return np.broadcast_to(contiguous(array, shape), batch + shape)
 
 
 def _rows(array: np.ndarray, lead: Shape, batch: Shape, shape: Shape) -> np.ndarray:

@@ -21,6 +21,8 @@ from hatvee.tracing.traced import CONDITIONS, Traced, symbol, take
 MAX_OPERATIONS = 12_000  # in any line
 MAX_SCATTERED = 100_000  # if they come in so many small nodes that whole arrays would gain little
 SMALL_NODE = 16  # operations
+_FUNCTION = 100  # operations that one of these counts for there, since its code is long and has a branch
+_FUNCTIONS = frozenset({"sin", "cos", "arctan2", "log", "log1p", "exp", "expm1", "power", "tanh"})
 
 MAX_NUMBERS = 1_500  # read and written for one element
 MAX_MOVED = 500  # likewise, if they are hardly more than moved, which takes about 1 ms a number to compile
@@ -56,7 +58,8 @@ def unroll(graph: Graph) -> Line | None:
         return None
     line = _line([array.ravel().tolist() for array in graph.walk(_scalars(graph.inputs), _Objects().apply)])
     only_moves = numbers > max(MAX_MOVED, len(line.operations) / 2)
-    return None if len(line.operations) > max(MAX_OPERATIONS, _scattered(nodes)) or only_moves else line
+    is_short = len(line.operations) <= MAX_OPERATIONS or _is_scattered(line, nodes)
+    return line if is_short and not only_moves else None
 
 
 def cut(graph: Graph) -> Cut | None:
@@ -79,7 +82,7 @@ def cut(graph: Graph) -> Cut | None:
         indices = [[places.setdefault(x, len(places)) for x in found[node].array.flat] for node in edge]
         line = _line([list(places)])
         moved = len(places) + sum(value.op == "input" for value in line.operations)
-        if len(line.operations) <= _scattered(nodes) and moved <= max(MAX_MOVED, nodes):
+        if _is_scattered(line, nodes) and moved <= max(MAX_MOVED, nodes):
             numbers = symbol((len(places),))
             picked = [take([numbers], np.reshape(index, x.shape)) for index, x in zip(indices, edge, strict=True)]
             outputs = Graph(graph.inputs + edge, graph.outputs).inline(graph.inputs + picked)
@@ -117,8 +120,10 @@ def _survey(graph: Graph, inputs: list[Traced]) -> dict[Traced, _Value]:
     return found
 
 
-def _scattered(nodes: int) -> int:
-    return min(SMALL_NODE * nodes, MAX_SCATTERED)
+def _is_scattered(line: Line, nodes: int) -> bool:
+    """Whether the line stands for many small nodes, and compiles in seconds. That time grows faster than the line."""
+    length = sum(_FUNCTION if value.op in _FUNCTIONS else 1 for value in line.operations)
+    return len(line.operations) <= SMALL_NODE * nodes and length <= MAX_SCATTERED
 
 
 def _scalars(inputs: list[Traced]) -> list[np.ndarray]:
