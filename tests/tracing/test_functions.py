@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import hatvee as hv
-from hatvee.tracing import unrolling
+from hatvee.tracing import cutting, unrolling
 from hatvee.tracing.traced import FUNCTIONS
 
 # Functions of a vector v in (0.1, 0.9)³ and a matrix M, a few to a kernel.
@@ -121,6 +121,7 @@ def test_value_and_derivative(name, unrolled, rng, monkeypatch):
     function.__name__ = f"{name} {unrolled}"
     if not unrolled:
         monkeypatch.setattr(unrolling, "MAX_NUMBERS", -1)
+        monkeypatch.setattr(cutting, "MAX_NUMBERS", -1)
     v, M = rng.uniform(0.1, 0.9, (5, 3)), rng.normal(size=(5, 3, 3))
     values, (Jv, JM) = hv.value_and_jacobian(function, wrt=(0, 1))(v, M)
     for k in range(len(v)):

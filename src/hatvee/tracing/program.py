@@ -10,10 +10,11 @@ import numpy as np
 
 from hatvee.lazy import lazy
 from hatvee.tracing.arrays import Arrays
+from hatvee.tracing.cutting import cut
 from hatvee.tracing.graph import Graph
 from hatvee.tracing.scalars import Line
 from hatvee.tracing.traced import Shape, Traced, broadcast
-from hatvee.tracing.unrolling import cut, is_light, unroll
+from hatvee.tracing.unrolling import is_light, unroll
 
 if TYPE_CHECKING:
     from hatvee.tracing.native import Kernel
