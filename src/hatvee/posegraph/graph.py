@@ -216,19 +216,24 @@ class PoseGraph(Generic[G]):
             W = to_g2o_units(W)
         W = spread(W[None], (count, *W.shape)) if W.ndim == 2 else unrepeated(rows("the noise", W, batch, 2))
         ids = np.array(ends).reshape(len(ends), count).T
-        named = {"pose": ids[:, 0], "landmark": ids[:, 1]} if kind == "sighting" else {"pose": ids.ravel("K")}
         if kind == "sighting":
             _refuse_clashes(ids[:, 0], IdSet(distinct(ids[:, 1])))
-        for role, some in named.items():
-            _refuse_clashes(some, self._ids[OTHER[role]])
-        for role, some in named.items():
-            self._ids[role].add(some)
+            self._name(pose=ids[:, 0], landmark=ids[:, 1])
+        else:
+            self._name(pose=ids.ravel("K"))
         if count:
             offset = self.group.identity(count) if kind in ("prior", "sighting") else None
             value = self.group._of(values) if is_element else values
             positions = np.arange(self._count, self._count + count)
             self._added.append(Measurements(kind, ids, value, offset, W, positions, trusted))
             self._count += count
+
+    def _name(self, **roles: np.ndarray) -> None:
+        """Take in all these ids of poses and of landmarks, or none of them."""
+        for role, ids in roles.items():
+            _refuse_clashes(ids, self._ids[OTHER[role]])
+        for role, ids in roles.items():
+            self._ids[role].add(ids)
 
     def _elements(self, name: str, X: Any) -> Any:
         if type(X) is not self.group:

@@ -68,7 +68,9 @@ def guesses(network: Network, state: State) -> list[State]:
         return [guess.completed()]
     guess.turn_loose_bodies(body)
     first = guess.completed()
-    return [first, guess.completed()] if guess.solve_together() else [first]
+    if not guess.solve_together():
+        return [first]
+    return [first, guess.completed()]
 
 
 def with_rotations(network: Network, state: State, rotations: Any) -> State:

@@ -37,7 +37,8 @@ def solve(layout: Layout, L: np.ndarray, b: np.ndarray) -> np.ndarray:
 @kernel
 def _solve(count: int, panels: int, e: Entries, s: Panels, *arrays: Pointer | Starts) -> None:
     vectors, parent, taken, L, x, tasks, back = arrays
-    k, done, taken_back, done_back = length(vectors, 0), at(taken, panels), at(taken, 2 * panels), at(taken, 3 * panels)
+    done, taken_back, done_back = at(taken, panels), at(taken, 2 * panels), at(taken, 3 * panels)  # a flag a panel
+    k = length(vectors, 0)
     for task in range(count):
         low, high = tasks[2 * task], tasks[2 * task + 1]
         if claim(at(taken, low)):

@@ -61,7 +61,8 @@ def _advance(x: Vector, delta: Vector, before: Scalar, rounding: Scalar) -> tupl
 
 @jit
 def _normal_equations(x: Vector, mean: Vector, W: Matrix) -> tuple[Array, Array]:
-    error, J = (W @ part for part in value_and_jacobian(lambda x: x - mean)(x))  # J is sparse until it meets W
+    error, J = value_and_jacobian(lambda x: x - mean)(x)
+    error, J = W @ error, W @ J  # only now, so that J is sparse while it is made
     return symmetric(J.T @ J), J.T @ error
 
 
