@@ -175,6 +175,15 @@ def test_graphs_and_results_pickle():
     assert pickle.loads(pickle.dumps(graph)).solve().cost == result.cost
 
 
+def test_a_pickled_graph_holds_its_ids_as_arrays():
+    graph = hv.PoseGraph(SE2)
+    graph.add_edges(5, 2, FORWARD)
+    graph.add_poses(5, FORWARD)
+    graph.fix(5)
+    assert b"IdSet" not in (stored := pickle.dumps(graph))
+    assert pickle.loads(stored).solve()[2].translation == pytest.approx([2, 0])
+
+
 def test_the_callback_sees_each_iteration_and_can_stop():
     graph, seen = simulate(300).graph(), []
     result = graph.solve(callback=lambda so_far: seen.append(so_far.cost))

@@ -163,6 +163,16 @@ class PoseGraph(Generic[G]):
         counts = [counted(len(ids.sorted), role) for role, ids in self._ids.items() if ids or role == "pose"]
         return f"<{self.group} graph of {', '.join(counts)} and {counted(self._count, 'edge')}>"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Ids are stored as sorted arrays."""
+        ids = {role: ids.sorted for role, ids in self._ids.items()}
+        return self.__dict__ | {"_ids": ids, "_given": self._given.sorted, "_fixed": self._fixed.sorted}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._ids = {role: IdSet(ids) for role, ids in state["_ids"].items()}
+        self._given, self._fixed = IdSet(state["_given"]), IdSet(state["_fixed"])
+
     def _source(self) -> files.Source:
         return files.Source(self._file, tuple(self._added), self._given.sorted)
 
