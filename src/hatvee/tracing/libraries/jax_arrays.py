@@ -13,6 +13,7 @@ import numpy as np
 from hatvee.tracing import libraries
 from hatvee.tracing.formulas import Formula
 from hatvee.tracing.libraries.operations import Columns, evaluate
+from hatvee.tracing.traced import Traced
 
 _SHORT = 16  # columns; joining by `where` takes the square of their number
 
@@ -99,6 +100,14 @@ _split.defjvp(lambda values, tangents: (_split(*values), _split_tangent(*tangent
 
 
 class _Jax(Columns):
+    def apply(self, node: Traced, values: list[Any]) -> Any:
+        """On a GPU, XLA tunes a kernel for each matrix product, for seconds. Written out, small ones fuse instead."""
+        if node.op == "sum":
+            return values[0].sum(node.detail)
+        if node.op == "matmul" and values[0].shape[-1] <= _SHORT:
+            return (values[0][..., None] * values[1][..., None, :, :]).sum(-2)
+        return super().apply(node, values)
+
     def split(self, array: Any) -> Sequence[Any]:
         return _split(array) if array.shape[-1] <= _SHORT else super().split(array)
 
