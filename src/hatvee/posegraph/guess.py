@@ -194,9 +194,8 @@ class _Guess:
 
 def _reluctant_steps(structure: Structure, widths: Shape, J: np.ndarray, r: np.ndarray, held: Any) -> np.ndarray:
     """The δ (size, d) that minimises Σ ‖r + J δ‖², for r (N, m, d). The coordinates of a mask are `held` a little."""
-    H, firsts = structure.matrix(), structure.offsets[structure.groups[0]].T  # absent blocks lie past the end
+    H, index = structure.matrix(), structure.coordinates(structure.groups[0], structure.slots(0, widths)).ravel()
     H.add_rows(0, widths, J, r[:, :, 0])
-    index = np.hstack([first[:, None] + np.arange(width) for first, width in zip(firsts, widths, strict=True)]).ravel()
     sums = [np.bincount(index, terms.ravel(), structure.size) for terms in np.moveaxis(J.mT @ r, 2, 0)]
     g, factor = np.column_stack(sums)[: structure.size], H.cholesky()
     return factor.solve(-g) if factor.factorize(RELUCTANCE * held * H.diagonal(), freeze=True) else np.zeros(g.shape)

@@ -63,13 +63,12 @@ class Tester:
     def _fit(self, structure: Structure, kept: np.ndarray) -> tuple[np.ndarray, float]:
         """What the kept measurements' linear fit leaves of each edge's residual, and of each draw of its noise."""
         here, H, dof = self._everything.at(self._state), structure.matrix(), self.network.group.dof
-        first = structure.offsets[self.network.blocks]  # held nodes lie past the end
-        steps = np.zeros((structure.size + dof, self._noise[0].shape[2]))
+        steps = np.zeros((structure.size + 1, self._noise[0].shape[2]))  # the last for what is held
         cost, redundancy, linear = 0.0, -structure.size, []
         for group, (term, nodes) in enumerate(zip(self._everything.terms, self.network.nodes, strict=True)):
             (r, J), noise, used = here.linearized(term), self._noise[group], slice(None) if group else kept
             widths, noise[:, :, 0] = [dof, J.shape[2] - dof][: len(nodes)], r
-            index = np.hstack([first[end, None] + np.arange(w) for end, w in zip(nodes, widths, strict=True)])
+            index = structure.coordinates(self.network.blocks[np.column_stack(nodes)], structure.slots(group, widths))
             linear.append((J, index))
             r, J, flat = r[used], J[used], index[used][:, :, None] * steps.shape[1] + np.arange(steps.shape[1])
             H.add_rows(group, widths, J, r)
@@ -77,7 +76,7 @@ class Tester:
             cost, redundancy = cost + (r**2).sum(), redundancy + r.size
         factor = H.cholesky()
         factor.factorize(freeze=True)
-        steps[:-dof], steps[-dof:] = factor.solve(steps[:-dof]), 0.0
+        steps[:-1], steps[-1] = factor.solve(steps[:-1]), 0.0
         J, index = linear[0]
         return self._noise[0] - J @ steps.take(index, axis=0), cost / redundancy if redundancy > 0 else 0.0
 

@@ -66,12 +66,11 @@ class System:
     def seen_along(self, point: Point, delta: np.ndarray) -> tuple[float, float]:
         """The slope -rᵀJδ of the residuals that clearly change along δ, and the curvature ‖Jδ‖² of all."""
         padded, slope, curvature = np.append(delta, 0.0), 0.0, 0.0  # fixed variables get the zero
-        for rows, weights in zip(self.rows, point.weights, strict=True):
+        for group, (rows, weights) in enumerate(zip(self.rows, point.weights, strict=True)):
+            slots = self.structure.slots(group, [M.dof for M in rows.manifolds])
             for part, some in rows.parts():
                 r, J = some.linearized(point.values)
-                firsts = self.structure.offsets[self.cliques(some)].T
-                index = np.hstack([k[:, None] + np.arange(M.dof) for k, M in zip(firsts, rows.manifolds, strict=True)])
-                motion = padded.take(index, mode="clip")[:, None]
+                motion = padded[self.structure.coordinates(self.cliques(some), slots)][:, None]
                 terms = np.where(motion == 0, 0.0, J) * motion
                 change, w = terms.sum(-1), 1.0 if weights is None else weights[part, None]
                 slope -= np.sum(w * r * change, where=abs(change) > CLEAR * abs(terms).sum(-1))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -81,16 +80,8 @@ class DenseMatrix(Matrix):
 
     def _places(self, cliques: np.ndarray, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The coordinate of each column of each clique's Jacobian, and the entry of H for each pair of them."""
-        slot, within = _columns(*slots.tolist())
-        index = np.minimum(self.structure.offsets.take(cliques).take(slot, axis=1) + within, self.structure.size)
+        index = self.structure.coordinates(cliques, slots)
         return index.ravel(), ((index * len(self.values))[:, :, None] + index[:, None, :]).ravel()
-
-
-@lru_cache(maxsize=256)
-def _columns(*slots: int) -> tuple[np.ndarray, np.ndarray]:
-    """The slot of each column of a Jacobian, and its place there."""
-    slot = np.repeat(np.arange(len(slots) - 1), np.diff(slots))
-    return slot, np.arange(len(slot)) - np.take(slots, slot)
 
 
 class DenseCholesky(Cholesky):

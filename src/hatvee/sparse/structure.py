@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
@@ -89,6 +90,16 @@ class Structure:
             self._slots[key] = np.array([0, *accumulate(wide.tolist())])
         return self._slots[key]
 
+    def coordinates(self, cliques: np.ndarray, slots: np.ndarray) -> np.ndarray:
+        """Where each column of each clique's Jacobian lies in a vector, (N, D). Those of absent blocks lie at `size`.
+
+        >>> structure = Structure([2, 2], [[[1, -1]]])
+        >>> structure.coordinates(structure.groups[0], structure.slots(0, (2, 2))).tolist()
+        [[2, 3, 4, 4]]
+        """
+        slot, within = _columns(*slots.tolist())
+        return np.minimum(self.offsets.take(cliques).take(slot, axis=1) + within, self.size)
+
     def _check_widths(self, group: int, wide: np.ndarray) -> None:
         cliques = self.groups[group]
         wrong = (np.append(self.sizes, 0)[cliques] != wide) & (cliques >= 0)
@@ -98,6 +109,13 @@ class Structure:
                 f"slot {slot} of group {group} is {wide[slot]} wide, but in row {row} it holds "
                 f"a block of size {self.sizes[cliques[row, slot]]}"
             )
+
+
+@lru_cache(maxsize=256)
+def _columns(*slots: int) -> tuple[np.ndarray, np.ndarray]:
+    """The slot of each column of a Jacobian, and its place there."""
+    slot = np.repeat(np.arange(len(slots) - 1), np.diff(slots))
+    return slot, np.arange(len(slot)) - np.take(slots, slot)
 
 
 def _integers(values: ArrayLike, name: str, ndim: int) -> np.ndarray:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial, reduce
 from typing import TYPE_CHECKING, Any
 
@@ -38,16 +38,13 @@ class Sum:
         arrays = [np.asarray(value, dtype) for value in values]
         count, *rest = self.formula.batch(arrays)
         if count and not rest and self.formula.program.line:
-            sums = self._in_kernel(arrays, count)
+            rows = [contiguous(x, shape) for x, shape in zip(arrays, self.formula.shapes, strict=True)]
+            sums = self._kernel(dtype).run(rows, count) or ()
         else:
             sums = self._in_pieces(arrays, count, math.prod(rest))
         return sums[0] if len(sums) == 1 else tuple(sums)
 
-    def _in_kernel(self, arrays: list[np.ndarray], count: int) -> Sequence[Any]:
-        rows = [contiguous(x, shape) for x, shape in zip(arrays, self.formula.shapes, strict=True)]
-        return self._kernel(arrays[0].dtype).run(rows, count) or ()
-
-    def _in_pieces(self, arrays: list[np.ndarray], count: int, width: int) -> Sequence[Any]:
+    def _in_pieces(self, arrays: list[np.ndarray], count: int, width: int) -> list[np.ndarray]:
         """Make the terms of a few rows, each of `width` elements, and leave their sum to NumPy."""
 
         def add_up(piece: slice) -> list[np.ndarray]:
