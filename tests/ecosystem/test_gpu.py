@@ -15,9 +15,9 @@ from numpy.testing import assert_allclose
 
 import hatvee as hv
 from hatvee import SE2, SE3, SE23, SO2, SO3, Sim3
-from hatvee.tracing import Formula
-from hatvee.tracing.functions import ELEMENTWISE
-from hatvee.tracing.libraries import cuda, to_numpy
+from hatvee.expr.functions import ELEMENTWISE
+from hatvee.runtime import Formula
+from hatvee.runtime.libraries import cuda, to_numpy
 
 jax.config.update("jax_enable_x64", True)
 

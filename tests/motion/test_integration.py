@@ -8,7 +8,8 @@ from scipy.linalg import expm
 from scipy.spatial.transform import Rotation, Slerp
 
 import hatvee as hv
-from hatvee import SE2, SE3, SO3, machine
+from hatvee import SE2, SE3, SO3
+from hatvee.native import machine
 
 
 def times_on(side):

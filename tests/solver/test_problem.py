@@ -9,7 +9,8 @@ import pytest
 from scipy.optimize import least_squares
 
 import hatvee as hv
-from hatvee import SE2, SE3, SO3, machine
+from hatvee import SE2, SE3, SO3
+from hatvee.native import machine
 from hatvee.solver.terms import KEPT
 
 

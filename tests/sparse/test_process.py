@@ -80,10 +80,10 @@ assert os.wait()[1] == 0
 
 def test_with_no_cache_and_no_wide_vectors():
     code = """
-from hatvee import machine
+from hatvee.native import machine
 machine.host = lambda: ("generic", "")
 solve(300, 7)
-from hatvee.sparse.native import simd
+from hatvee.native.kernels import simd
 assert simd.LANES == 4 and "numba" in sys.modules
 """
     run(code, HATVEE_CACHE=os.devnull)
@@ -99,9 +99,9 @@ def test_no_kernel_reads_past_a_buffer():
     """Each array is moved to end at a page that cannot be read, so one byte too many kills the process."""
     code = """
 import ctypes, mmap
-from hatvee.sparse import native
+from hatvee.native import kernels
 
-ROOM, load = 1 << 22, native.kernel._load
+ROOM, load = 1 << 22, kernels.kernel._load
 rooms = [np.frombuffer(mmap.mmap(-1, ROOM + mmap.PAGESIZE), np.uint8) for _ in range(40)]
 for room in rooms:
     assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(room.ctypes.data + ROOM), mmap.PAGESIZE, 0) == 0
@@ -116,7 +116,7 @@ def guarded(kernel, kinds):
             array[...] = moved
     return call
 
-native.kernel._load = guarded
+kernels.kernel._load = guarded
 for n in range(44, 60):
     solve(n, 3), solve(n, 7)
 """

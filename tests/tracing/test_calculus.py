@@ -7,7 +7,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import hatvee as hv
-from hatvee import SE2, SE3, SO3, machine
+from hatvee import SE2, SE3, SO3
+from hatvee.native import machine
 
 
 @pytest.fixture

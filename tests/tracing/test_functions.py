@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import hatvee as hv
-from hatvee.tracing import cutting, unrolling
-from hatvee.tracing.traced import FUNCTIONS
+from hatvee.expr import cutting, unrolling
+from hatvee.expr.traced import FUNCTIONS
 
 # Functions of a vector v in (0.1, 0.9)³ and a matrix M, a few to a kernel.
 CASES = {

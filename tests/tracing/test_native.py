@@ -13,11 +13,11 @@ from scipy.spatial.transform import Rotation
 
 import hatvee as hv
 from hatvee import SE3, SO3
-from hatvee.tracing import Formula, Sum, finite_only
-from hatvee.tracing.native import Signature
-from hatvee.tracing.native.branches import branches
-from hatvee.tracing.native.entry import entry
-from hatvee.tracing.native.loop import loop
+from hatvee.native.lines import Signature
+from hatvee.native.lines.branches import branches
+from hatvee.native.lines.entry import entry
+from hatvee.native.lines.loop import loop
+from hatvee.runtime import Formula, Sum, finite_only
 
 DTYPES = [np.float64, np.float32]
 circle = Formula(lambda x: np.stack([np.sin(x), np.cos(x)]), ())
@@ -287,7 +287,7 @@ def test_the_cache_is_used_and_mended(tmp_path):
 def test_a_processor_without_avx(tmp_path):
     code = """
 import numpy as np, hatvee as hv
-from hatvee import machine
+from hatvee.native import machine
 machine.host = lambda: ("x86-64-v2", "")
 tau = np.random.default_rng(0).uniform(-1, 1, (13, 6))
 print(abs(hv.SE3.exp(tau).log() - tau).max())

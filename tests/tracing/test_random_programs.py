@@ -6,7 +6,7 @@ import pytest
 import hatvee as hv
 from hatvee import SE2, SE3, SO3
 from hatvee.calculus.arguments import flatten
-from hatvee.tracing.program import Program
+from hatvee.runtime.program import Program
 
 BATCHES = [(), (1,), (2,), (3,), (9,), (2, 1), (3, 2)]
 UNARY = [

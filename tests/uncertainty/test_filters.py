@@ -4,7 +4,8 @@ import pytest
 from scipy.stats import chi2
 
 import hatvee as hv
-from hatvee import SE2, SE3, SE23, SO3, Gaussian, InputError, machine
+from hatvee import SE2, SE3, SE23, SO3, Gaussian, InputError
+from hatvee.native import machine
 
 move = hv.jit(lambda X, u: X + u)
 position = hv.jit(lambda X: X.translation)

@@ -11,9 +11,10 @@ from typing import Annotated, Any, NamedTuple, TypeAlias, get_args
 import numpy as np
 
 from hatvee.errors import InputError
+from hatvee.expr import Shape
+from hatvee.expr.traced import Traced, broadcast
 from hatvee.groups import Manifold
-from hatvee.tracing import Shape, as_array, libraries
-from hatvee.tracing.traced import Traced, broadcast
+from hatvee.runtime import as_array, libraries
 
 Scalar: TypeAlias = Annotated[Any, 0]
 """Marks a parameter whose array is all batch: one number for each element."""

@@ -25,7 +25,8 @@ from hatvee.calculus.arguments import (
 )
 from hatvee.calculus.doubts import check_captured, check_matrices
 from hatvee.errors import InputError, TraceError
-from hatvee.tracing import Formula, Graph, Traced, as_array, libraries, number, recorded, symbol, user_code
+from hatvee.expr import Graph, Traced, number, symbol, user_code
+from hatvee.runtime import Formula, as_array, libraries, recorded
 
 T = TypeVar("T")
 

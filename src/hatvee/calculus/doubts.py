@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 
 from hatvee.calculus.arguments import Leaf
 from hatvee.errors import InputError
-from hatvee.tracing import Formula, Graph, Shape
+from hatvee.expr import Graph, Shape
+from hatvee.runtime import Formula
 
 LONG = 16  # a shorter captured array is taken for a vector, whatever the batch
 

@@ -9,9 +9,9 @@ from typing import Any
 from hatvee.calculus.arguments import ARRAY, STATIC, Layout, Parameter
 from hatvee.calculus.compiled import Compiled, single_elements
 from hatvee.errors import InputError
+from hatvee.expr import Graph, Traced, guards, pullback, rows
 from hatvee.groups import Side
 from hatvee.groups.manifold import is_right
-from hatvee.tracing import Graph, Traced, guards, pullback, rows
 
 
 @dataclass(frozen=True)

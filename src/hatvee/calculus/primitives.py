@@ -10,8 +10,9 @@ import numpy as np
 
 from hatvee.calculus.arguments import ARRAY, flatten, leaves, parameters, unflatten
 from hatvee.errors import InputError
+from hatvee.expr import Shape, Traced
 from hatvee.groups.manifold import batch_shape
-from hatvee.tracing import Formula, Shape, Traced, step
+from hatvee.runtime import Formula, step
 
 
 class Primitive:

@@ -11,11 +11,11 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
+from hatvee.expr import Shape, constant, derivative
 from hatvee.groups.group import ROUNDING, Group
 from hatvee.groups.manifold import Array
 from hatvee.groups.parts import element_at, vector_at
 from hatvee.groups.rotation import Linear, Rotation
-from hatvee.tracing import Shape, constant, derivative
 
 L = TypeVar("L", bound=Linear)
 R = TypeVar("R", bound=Rotation)

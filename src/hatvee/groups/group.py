@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
 import numpy as np
 
 from hatvee.errors import InputError
+from hatvee.expr import Shape, Traced, constant, derivative, pull
 from hatvee.groups.manifold import Array, Manifold, Side
-from hatvee.tracing import Formula, Shape, Traced, constant, derivative, finite_only, pull
+from hatvee.runtime import Formula, finite_only
 
 ROUNDING = 5e-3  # how far an entry of a given matrix may be from the group's: three printed digits are enough
 

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from hatvee.errors import InputError
-from hatvee.tracing import Formula, Shape, Traced, as_array, finite_only, libraries, namespace, number, pull
+from hatvee.expr import Shape, Traced, number, pull
+from hatvee.runtime import Formula, as_array, finite_only, libraries, namespace
 
 Array: TypeAlias = Any  # a NumPy array, a PyTorch tensor, a JAX array or a traced array
 Side: TypeAlias = Literal["right", "left"]

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 
 from hatvee.errors import InputError
+from hatvee.expr import Shape
 from hatvee.groups.group import ROUNDING, Group
 from hatvee.groups.manifold import Array, made_by
 from hatvee.groups.parts import element_at, vector_at
 from hatvee.groups.rn import Translation
-from hatvee.tracing import Shape
 
 
 class Composite(Group):

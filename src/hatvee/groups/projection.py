@@ -9,7 +9,7 @@ import numpy as np
 from hatvee.groups.group import Group
 from hatvee.groups.manifold import Array
 from hatvee.groups.stacks import finite
-from hatvee.tracing import Formula, namespace, step
+from hatvee.runtime import Formula, namespace, step
 
 _SWEEPS = 5
 

@@ -7,12 +7,13 @@ from typing import Any, Self
 import numpy as np
 
 from hatvee.errors import InputError, every, first_index
+from hatvee.expr import Traced
+from hatvee.expr.traced import broadcast
 from hatvee.groups.group import ROUNDING, Group
 from hatvee.groups.manifold import Array, array
 from hatvee.groups.projection import nearest
 from hatvee.groups.stacks import finite
-from hatvee.tracing import Traced, libraries, namespace, step
-from hatvee.tracing.traced import broadcast
+from hatvee.runtime import libraries, namespace, step
 
 
 class Linear(Group):

@@ -12,7 +12,7 @@ import numpy as np
 from hatvee.groups.affine import Rigid
 from hatvee.groups.manifold import Array
 from hatvee.groups.so2 import SO2
-from hatvee.tracing import Formula, finite_only
+from hatvee.runtime import Formula, finite_only
 
 
 class SE2(Rigid[SO2]):

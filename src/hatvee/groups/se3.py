@@ -10,7 +10,7 @@ from typing import Any, Self
 from hatvee.errors import InputError
 from hatvee.groups.affine import Rigid
 from hatvee.groups.so3 import SO3
-from hatvee.tracing import libraries
+from hatvee.runtime import libraries
 
 
 class SE3(Rigid[SO3]):

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from hatvee.tracing import formula
+from hatvee.runtime import formula
 
 _TERMS = 10  # at θ = 1, the first term left out is under 1e-18
 

@@ -10,13 +10,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from hatvee.expr import Shape
 from hatvee.groups import series
 from hatvee.groups.affine import Affine
 from hatvee.groups.manifold import Array
 from hatvee.groups.parts import element_at
 from hatvee.groups.rotation import Linear
 from hatvee.groups.so3 import SO3
-from hatvee.tracing import Shape
 
 
 class ScaledRotation(Linear):

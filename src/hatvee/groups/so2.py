@@ -9,11 +9,12 @@ from typing import Self
 
 import numpy as np
 
+from hatvee.expr import Shape, number
 from hatvee.groups import series
 from hatvee.groups.manifold import Array
 from hatvee.groups.rotation import Rotation
 from hatvee.groups.unit import UnitVector
-from hatvee.tracing import Formula, Shape, finite_only, number
+from hatvee.runtime import Formula, finite_only
 
 
 class SO2(UnitVector, Rotation):

@@ -11,11 +11,12 @@ from typing import Any, Self
 import numpy as np
 
 from hatvee.errors import InputError
+from hatvee.expr import number
 from hatvee.groups import euler, series
 from hatvee.groups.manifold import Array
 from hatvee.groups.rotation import Rotation
 from hatvee.groups.unit import UnitVector
-from hatvee.tracing import Formula, finite_only, libraries, number
+from hatvee.runtime import Formula, finite_only, libraries
 
 
 class SO3(UnitVector, Rotation):

@@ -10,7 +10,7 @@ import numpy as np
 
 from hatvee import threads
 from hatvee.groups.manifold import Array
-from hatvee.tracing import namespace
+from hatvee.runtime import namespace
 
 _PIECE = 2**14  # numbers in one argument, so that the temporaries stay in cache
 

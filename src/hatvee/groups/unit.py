@@ -7,8 +7,9 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from hatvee.expr import Shape
 from hatvee.groups.manifold import Array, Manifold
-from hatvee.tracing import Formula, Shape
+from hatvee.runtime import Formula
 
 
 class UnitVector(Manifold):

@@ -19,7 +19,7 @@ from hatvee.groups.manifold import Array
 from hatvee.groups.rn import Translation
 from hatvee.motion.increments import coast, increments
 from hatvee.motion.times import floats, in_order, ordered_seconds, require_inside, to_seconds
-from hatvee.tracing import as_array
+from hatvee.runtime import as_array
 
 
 class ImuLog(NamedTuple):

@@ -14,7 +14,7 @@ from hatvee.calculus import jacobian
 from hatvee.groups import SE23, SO3, series
 from hatvee.groups.manifold import Array
 from hatvee.motion.scan import Scan
-from hatvee.tracing import Formula, formula
+from hatvee.runtime import Formula, formula
 
 BLOCK = 4  # samples
 _INTERVAL = (8,)  # its two ends and its bias

@@ -13,11 +13,12 @@ import numpy as np
 from hatvee.calculus import Compiled, Scalar
 from hatvee.calculus.arguments import Parameter, flatten, parameters
 from hatvee.errors import InputError
+from hatvee.expr import number
 from hatvee.groups import Group, Side
 from hatvee.groups.manifold import Array, M, array, is_right
 from hatvee.motion.scan import Scan
 from hatvee.motion.times import seconds
-from hatvee.tracing import Formula, as_array, finite_only, libraries, namespace, number
+from hatvee.runtime import Formula, as_array, finite_only, libraries, namespace
 
 G = TypeVar("G", bound=Group)
 

@@ -13,8 +13,9 @@ from itertools import accumulate
 
 import numpy as np
 
+from hatvee.expr import Shape
 from hatvee.groups.manifold import Array
-from hatvee.tracing import Formula, Shape, as_array, namespace
+from hatvee.runtime import Formula, as_array, namespace
 
 NUMBERS = 128  # in a block: longer ones make fewer levels, and take longer to compile
 _FEW = 512  # items, for which a kept index pads faster than joining does

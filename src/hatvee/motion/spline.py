@@ -17,14 +17,15 @@ import numpy as np
 from hatvee import memory
 from hatvee.calculus import Scalar, Vector, jit
 from hatvee.errors import InputError
+from hatvee.expr import Traced
 from hatvee.groups import Group, Side
 from hatvee.groups.manifold import Array, is_right
 from hatvee.lazy import lazy
 from hatvee.motion.integration import G, batch_of
 from hatvee.motion.times import lookup, number, require_inside
 from hatvee.motion.trajectory import Trajectory
+from hatvee.runtime import Formula, as_array
 from hatvee.solver import Problem
-from hatvee.tracing import Formula, Traced, as_array
 
 SUPPORT = 1e-3  # in `fit`, a control is loose if the squares of its weights at the samples sum to less
 STIFFNESS = 0.02  # the weight of a loose control's bend, against a sample's 1

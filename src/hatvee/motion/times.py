@@ -10,8 +10,8 @@ import numpy as np
 
 from hatvee.errors import InputError, every, first_index, place
 from hatvee.formats.stamps import MAX_NANOSECONDS
-from hatvee.tracing import Formula, as_array, step
-from hatvee.tracing.conversion import FLOAT64
+from hatvee.runtime import Formula, as_array, step
+from hatvee.runtime.conversion import FLOAT64
 
 SECOND = 10**9  # nanoseconds
 MAX_SECONDS = MAX_NANOSECONDS / SECOND

@@ -11,6 +11,7 @@ import numpy as np
 from hatvee import formats
 from hatvee.calculus import Scalar
 from hatvee.errors import InputError
+from hatvee.expr import Traced
 from hatvee.formats.stamps import MAX_NANOSECONDS
 from hatvee.groups import SE3, SE23, Group
 from hatvee.groups.manifold import Array
@@ -19,7 +20,7 @@ from hatvee.motion import evaluation, files
 from hatvee.motion.evaluation import Alignment, PoseErrors, Unit
 from hatvee.motion.integration import G, batch_of
 from hatvee.motion.times import floats, in_order, lookup, number, require_inside, seconds, to_seconds, to_stamps
-from hatvee.tracing import Formula, Traced, as_array
+from hatvee.runtime import Formula, as_array
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from hatvee.errors import InputError
+from hatvee.expr import Shape
 from hatvee.posegraph.ids import read_ids
+from hatvee.runtime import Formula
 from hatvee.solver.noise import as_matrix, noise_root
 from hatvee.solver.variables import spread
-from hatvee.tracing import Formula, Shape
 
 SAME = 1e-13  # information that its root gives back to this part keeps the digits that it came with
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hatvee.expr import Shape
 from hatvee.groups import Sim3
 from hatvee.groups.affine import Affine
 from hatvee.posegraph.forest import lowest_in_part
@@ -28,9 +29,9 @@ from hatvee.posegraph.objectives import (
     rotations_of,
     translation_size,
 )
+from hatvee.runtime import Formula
 from hatvee.solver.noise import semidefinite_root
 from hatvee.sparse import Structure
-from hatvee.tracing import Formula, Shape
 
 FADED = 1e-100  # relaxed rotations shrink with their distance from a known one, and would at last underflow
 RELUCTANCE = 1e-10  # a shift by this part of the diagonal keeps free directions where they are

@@ -12,7 +12,7 @@ from hatvee.calculus import Vector, jit
 from hatvee.groups import SO3, Group, Sim3
 from hatvee.groups.affine import Rigid
 from hatvee.groups.rotation import Rotation
-from hatvee.tracing import Formula
+from hatvee.runtime import Formula
 
 SAMPLE = 500  # edges, about, from which a loop's error is estimated
 SINGULAR = 1e-13  # a block of information whose weakest direction has less than this part of its trace

@@ -11,9 +11,10 @@ import numpy as np
 from hatvee.calculus import Compiled, value_and_jacobian
 from hatvee.calculus.arguments import ARRAY, Leaf, flatten
 from hatvee.errors import TraceError
+from hatvee.expr import Shape
+from hatvee.runtime import Formula
 from hatvee.solver.noise import whiten
 from hatvee.solver.variables import Kind
-from hatvee.tracing import Formula, Shape
 
 SMALLEST_NORM = 1e-12  # where a loss's weight ρ'(r)/2r is taken in place of r = 0
 

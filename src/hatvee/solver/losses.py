@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hatvee.errors import InputError
-from hatvee.tracing import Shape
+from hatvee.expr import Shape
 
 
 @dataclass(frozen=True)

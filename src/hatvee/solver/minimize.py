@@ -12,9 +12,10 @@ import numpy as np
 
 from hatvee.calculus import jit, value_and_jacobian
 from hatvee.errors import InputError
+from hatvee.expr import Traced, pull
 from hatvee.groups import Group, Manifold
+from hatvee.runtime import Formula, as_array
 from hatvee.solver.lbfgs import LBFGS, Point
-from hatvee.tracing import Formula, Traced, as_array, pull
 
 T = TypeVar("T")
 

@@ -11,7 +11,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from hatvee.errors import InputError, first_index, place, shown
-from hatvee.tracing import Formula, Shape, as_array
+from hatvee.expr import Shape
+from hatvee.runtime import Formula, as_array
 from hatvee.uncertainty.matrices import ROUNDING, UNROLLED, cholesky, whitener
 
 NEGLIGIBLE = 1e-13  # a pivot or an eigenvalue below this is zero, in a matrix scaled to a unit diagonal

@@ -10,11 +10,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from hatvee.errors import InputError
+from hatvee.expr import Shape
 from hatvee.groups import Manifold
 from hatvee.solver.kernels import Kernels, Recording, loss_kernel, residual_kernels
 from hatvee.solver.terms import Bound, Term
 from hatvee.solver.variables import Variable, spread
-from hatvee.tracing import Shape
 
 # The `params` of all unknowns: one array (count, P) for each manifold.
 Values: TypeAlias = dict[type[Manifold], np.ndarray]

@@ -10,9 +10,9 @@ import numpy as np
 
 from hatvee.errors import InputError
 from hatvee.groups import Manifold, Rn
+from hatvee.runtime import Formula
 from hatvee.solver.rows import Values
 from hatvee.solver.variables import Unknowns, Variable
-from hatvee.tracing import Formula
 
 LISTED = 6  # names in a message
 

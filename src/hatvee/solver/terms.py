@@ -14,11 +14,11 @@ from hatvee.calculus import Compiled
 from hatvee.calculus.arguments import ARRAY, Layout, Leaf, Parameter, flatten, leaves, parameters, skeleton, unflatten
 from hatvee.calculus.doubts import check_captured, check_matrices
 from hatvee.errors import InputError
+from hatvee.expr import Shape
 from hatvee.solver.kernels import Recording, record_loss
 from hatvee.solver.losses import Cauchy, GemanMcClure, Graduated, Huber
 from hatvee.solver.noise import noise_root
 from hatvee.solver.variables import Kind, Variable, common_shape, kept, new_key, spread
-from hatvee.tracing import Shape
 
 # An unannotated vector that is as long as the residual may be meant as one number for each row. It is doubtful
 LONG = 256  # if it is longer than this,

@@ -10,9 +10,10 @@ from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 import numpy as np
 
 from hatvee.errors import InputError, first_index, place
+from hatvee.expr import Shape
+from hatvee.expr.traced import broadcast
 from hatvee.groups import Manifold, Rn
-from hatvee.tracing import Shape, as_array
-from hatvee.tracing.traced import broadcast
+from hatvee.runtime import as_array
 
 T = TypeVar("T")
 

@@ -13,8 +13,8 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from hatvee import memory
+from hatvee.native.kernels import Pointer, kernel
 from hatvee.sparse.graph import Index, adjacency, count_pairs, edges, group_by, indices
-from hatvee.sparse.native import Pointer, kernel
 from hatvee.sparse.ordering import minimum_degree
 from hatvee.sparse.tasks import share
 

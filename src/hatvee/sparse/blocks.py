@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hatvee import memory
+from hatvee.native.kernels import Pointer, kernel
+from hatvee.native.kernels.basics import AHEAD, PADDING, at, prefetch
+from hatvee.native.kernels.product import add_block_times, add_product, add_transpose_times, padded
+from hatvee.native.kernels.sizes import Starts, begin, length
 from hatvee.sparse.interface import Cholesky, Matrix
 from hatvee.sparse.layout import Entries, part
-from hatvee.sparse.native import Pointer, kernel
-from hatvee.sparse.native.basics import AHEAD, PADDING, at, prefetch
-from hatvee.sparse.native.product import add_block_times, add_product, add_transpose_times, padded
-from hatvee.sparse.native.sizes import Starts, begin, length
 from hatvee.sparse.supernodal import SupernodalCholesky
 
 if TYPE_CHECKING:

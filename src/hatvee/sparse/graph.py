@@ -8,8 +8,8 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from hatvee.errors import LimitError
-from hatvee.sparse.native import Pointer, kernel
-from hatvee.sparse.native.basics import at, short_loop
+from hatvee.native.kernels import Pointer, kernel
+from hatvee.native.kernels.basics import at, short_loop
 
 Index = np.int32
 

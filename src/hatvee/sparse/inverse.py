@@ -12,11 +12,11 @@ from __future__ import annotations
 import numpy as np
 
 from hatvee import memory
+from hatvee.native.kernels import Pointer, kernel, step
+from hatvee.native.kernels.basics import PADDING, at
+from hatvee.native.kernels.product import add_product
+from hatvee.native.kernels.sizes import begin, begins, length, running, spans
 from hatvee.sparse.layout import Layout, Panels, extent
-from hatvee.sparse.native import Pointer, kernel, step
-from hatvee.sparse.native.basics import PADDING, at
-from hatvee.sparse.native.product import add_product
-from hatvee.sparse.native.sizes import begin, begins, length, running, spans
 
 
 def inverse_blocks(layout: Layout, L: np.ndarray, blocks: np.ndarray, size: int) -> np.ndarray:

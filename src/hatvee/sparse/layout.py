@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hatvee.native.kernels import Constant, Flat, Pointer, step
+from hatvee.native.kernels.basics import at
+from hatvee.native.kernels.sizes import UNROLLED, Starts, begin, begins, running, spans
 from hatvee.sparse.analysis import Analysis
-from hatvee.sparse.native import Constant, Flat, Pointer, step
-from hatvee.sparse.native.basics import at
-from hatvee.sparse.native.sizes import UNROLLED, Starts, begin, begins, running, spans
 
 
 class Entries(NamedTuple):

@@ -13,9 +13,9 @@ import math
 import numpy as np
 
 from hatvee import memory
+from hatvee.native.kernels import Pointer, kernel, step
+from hatvee.native.kernels.basics import short_loop
 from hatvee.sparse.graph import Index, group_by, indices
-from hatvee.sparse.native import Pointer, kernel, step
-from hatvee.sparse.native.basics import short_loop
 
 GRADES = 4  # buckets for each unit of degree
 HUB = 8  # a vertex is a satellite when each of its neighbours has this many times its degree

@@ -13,12 +13,12 @@ import math
 import numpy as np
 
 from hatvee import threads
+from hatvee.native.kernels import Pointer, kernel, step
+from hatvee.native.kernels.basics import AHEAD, at, claim, prefetch, publish, short_loop, wait_for
+from hatvee.native.kernels.product import add_block_times, add_transpose_times, padded
+from hatvee.native.kernels.simd import add_scaled_rows, scaled_copy
+from hatvee.native.kernels.sizes import Starts, begin, length, registers, unrolled
 from hatvee.sparse.layout import Entries, Layout, Panels, extent, part
-from hatvee.sparse.native import Pointer, kernel, step
-from hatvee.sparse.native.basics import AHEAD, at, claim, prefetch, publish, short_loop, wait_for
-from hatvee.sparse.native.product import add_block_times, add_transpose_times, padded
-from hatvee.sparse.native.simd import add_scaled_rows, scaled_copy
-from hatvee.sparse.native.sizes import Starts, begin, length, registers, unrolled
 
 NUMBERS_PER_THREAD = 7e5  # t threads are worth waking for a factor of t² times so many numbers
 

@@ -13,14 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from hatvee import memory, threads
+from hatvee.native.kernels import Pointer, kernel, step
+from hatvee.native.kernels.basics import PADDING, at, claim, give_way, observe, prefetch, publish, short_loop
+from hatvee.native.kernels.product import add_product
+from hatvee.native.kernels.simd import COLUMNS, divide_strip, scaled_copy, spread_bytes
+from hatvee.native.kernels.sizes import Starts, begin, hold, length, registers, run_length, unrolled
 from hatvee.sparse.interface import NEGLIGIBLE, ROUNDING, Cholesky, Matrix
 from hatvee.sparse.inverse import inverse_blocks, inverse_entries
 from hatvee.sparse.layout import Entries, Panels, extent, part
-from hatvee.sparse.native import Pointer, kernel, step
-from hatvee.sparse.native.basics import PADDING, at, claim, give_way, observe, prefetch, publish, short_loop
-from hatvee.sparse.native.product import add_product
-from hatvee.sparse.native.simd import COLUMNS, divide_strip, scaled_copy, spread_bytes
-from hatvee.sparse.native.sizes import Starts, begin, hold, length, registers, run_length, unrolled
 from hatvee.sparse.substitution import solve
 
 # The rounding error of a pivot grows with vᵀ diag(H) v. Forward substitution on random vectors of covariance

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from hatvee.sparse.native import Pointer, kernel, step
+from hatvee.native.kernels import Pointer, kernel, step
 
 SUBTREES = 4  # for each thread, about; with more, too much passes from one cache to another
 CHAIN = 20_000  # products of blocks, about, that repay handing a chain to another thread

@@ -20,11 +20,11 @@ from hatvee.groups import SO2, SO3, Group, Side
 from hatvee.groups.affine import Affine, Rigid
 from hatvee.groups.product import Composite
 from hatvee.groups.rotation import Rotation
+from hatvee.runtime.libraries import to_numpy
 from hatvee.testing import oracles as o
 from hatvee.testing.oracles import A, exact
 from hatvee.testing.runner import LAWS, law
 from hatvee.testing.samples import Sample
-from hatvee.tracing.libraries import to_numpy
 
 __all__ = ["LAWS"]
 

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.linalg import expm
 
 from hatvee.groups import Group, Manifold, Side
-from hatvee.tracing.libraries import to_numpy
+from hatvee.runtime.libraries import to_numpy
 
 _STEP = 1e-3
 

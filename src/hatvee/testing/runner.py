@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hatvee.errors import HatveeError, InputError
+from hatvee.expr import Shape
 from hatvee.groups import Manifold
 from hatvee.groups.manifold import batch_shape
+from hatvee.runtime.libraries import to_numpy
 from hatvee.testing.oracles import A
 from hatvee.testing.samples import Sample, samples
-from hatvee.tracing import Shape
-from hatvee.tracing.libraries import to_numpy
 
 Convert = Callable[[np.ndarray], Any]
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from hatvee.calculus import Vector, jit
+from hatvee.expr import Shape
 from hatvee.groups import Group
 from hatvee.testing import oracles
-from hatvee.tracing import Shape
 
 _ANY_ANGLES = np.array([1.3, 0, 1e-9, np.pi, np.pi - 1e-9, 2 * np.pi - 1e-6, 7.5, np.inf])  # inf: norm 30
 _PRINCIPAL_ANGLES = np.array([2, 0, 1e-9, 1e-4, 1e-2, 0.3, 1, np.pi - 1e-3])

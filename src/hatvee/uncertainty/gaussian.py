@@ -12,9 +12,10 @@ import numpy as np
 from hatvee.calculus import Matrix, Vector, jit
 from hatvee.calculus.arguments import ARRAY
 from hatvee.errors import InputError, require
+from hatvee.expr import Shape
 from hatvee.groups import SE3, SO3, Array, Group, Manifold, Rn, Side
 from hatvee.groups.manifold import M, array, batch_shape, is_right
-from hatvee.tracing import Formula, Shape, namespace
+from hatvee.runtime import Formula, namespace
 from hatvee.uncertainty import conventions
 from hatvee.uncertainty.matrices import congruence, covariance, regular, square_root, whitener
 from hatvee.uncertainty.means import moments

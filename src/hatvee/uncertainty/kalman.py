@@ -18,9 +18,9 @@ import numpy as np
 from hatvee.calculus import Matrix, Scalar, Vector, jacobian, jit
 from hatvee.calculus.arguments import ARRAY, Layout
 from hatvee.errors import InputError, require, require_finite
+from hatvee.expr import Shape
 from hatvee.groups import Array, Group, Manifold, Side
 from hatvee.groups.manifold import array
-from hatvee.tracing import Shape
 from hatvee.uncertainty import matrices
 from hatvee.uncertainty.gaussian import Form, Gaussian
 from hatvee.uncertainty.matrices import as_matrix, congruence, regular, symmetric, whitener

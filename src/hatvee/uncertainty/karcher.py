@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from hatvee.expr import constant
 from hatvee.groups import Array, Group, Manifold
-from hatvee.tracing import Sum, constant, finite_only, formula
+from hatvee.runtime import Sum, finite_only, formula
 from hatvee.uncertainty.matrices import symmetric
 from hatvee.uncertainty.points import advance, settle
 

@@ -10,9 +10,10 @@ import numpy as np
 
 from hatvee.calculus import Matrix, jit
 from hatvee.errors import InputError, every, require
+from hatvee.expr import Shape, Traced
 from hatvee.groups import Array
 from hatvee.groups.manifold import array
-from hatvee.tracing import Shape, Traced, step
+from hatvee.runtime import step
 
 UNROLLED = 21  # the side of the largest matrix that is factorised in a kernel; LAPACK takes the rest
 ROUNDING = 1e-5  # of a correlation: a covariance may have been printed, or held in float32

@@ -10,7 +10,7 @@ import numpy as np
 from hatvee.errors import InputError, refuse, require, require_finite
 from hatvee.groups import Array, Manifold, Side
 from hatvee.groups.manifold import M
-from hatvee.tracing import Formula, Sum, as_array
+from hatvee.runtime import Formula, Sum, as_array
 from hatvee.uncertainty.karcher import karcher_mean
 from hatvee.uncertainty.points import batch_axis, like, minus, numbers, point, require_numpy
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from hatvee.tracing import Shape, formula
+from hatvee.expr import Shape
+from hatvee.runtime import formula
 
 
 def standard_normal(rng: np.random.Generator, shape: Shape) -> np.ndarray:

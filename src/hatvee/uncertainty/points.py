@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from hatvee.errors import InputError, require_finite
+from hatvee.expr import Shape
 from hatvee.groups import Array, Manifold, Side
 from hatvee.groups.manifold import array
-from hatvee.tracing import Shape
 
 _MAX_ITERATIONS = 1000
 _WHOLE = int, np.integer

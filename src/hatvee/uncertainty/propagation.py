@@ -11,9 +11,9 @@ import numpy as np
 from hatvee.calculus import Matrix, Vector, jit
 from hatvee.calculus.arguments import ARRAY, Layout
 from hatvee.errors import InputError
+from hatvee.expr import Shape
 from hatvee.groups import Array, Side
 from hatvee.groups.manifold import is_right
-from hatvee.tracing import Shape
 from hatvee.uncertainty.gaussian import Form, Gaussian
 from hatvee.uncertainty.matrices import as_matrix, conditions, congruence, covariance, symmetric
 from hatvee.uncertainty.points import like, numbers

@@ -19,10 +19,11 @@ from hatvee.calculus.compiled import remember, single_elements
 from hatvee.calculus.doubts import is_factor
 from hatvee.calculus.jacobians import Differentiated
 from hatvee.errors import InputError, refuse, require_finite
+from hatvee.expr import Shape
 from hatvee.groups import Array, Manifold, Side
 from hatvee.groups.manifold import ManifoldType
-from hatvee.tracing import Formula, Shape, as_array
-from hatvee.tracing.conversion import FLOAT32, common_dtype
+from hatvee.runtime import Formula, as_array
+from hatvee.runtime.conversion import FLOAT32, common_dtype
 from hatvee.uncertainty.gaussian import Form, Gaussian, common_batch
 from hatvee.uncertainty.matrices import check_shape
 from hatvee.uncertainty.points import numbers

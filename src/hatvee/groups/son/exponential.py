@@ -11,7 +11,7 @@ import numpy as np
 
 from hatvee.groups.manifold import Array
 from hatvee.groups.stacks import identity_like, in_pieces, like
-from hatvee.tracing import Formula, namespace, step
+from hatvee.runtime import Formula, namespace, step
 
 # Σ xᵏ/k! up to k = 20, as the product of five quartics. A row holds the coefficients of 1, x, ..., x⁴.
 FACTORS = np.array(

@@ -14,15 +14,16 @@ import numpy as np
 
 from hatvee import memory
 from hatvee.errors import LimitError
+from hatvee.expr import Shape, Traced, rows
+from hatvee.expr.traced import MAX_NUMBERS
 from hatvee.groups.group import ROUNDING, Group
 from hatvee.groups.manifold import Array, Side, array, is_right
 from hatvee.groups.rotation import Rotation
 from hatvee.groups.son import skew
 from hatvee.groups.son.exponential import exp_single
 from hatvee.groups.son.planes import SQUARING_LIMIT
-from hatvee.tracing import Formula, Shape, Traced, rows
-from hatvee.tracing.conversion import FLOAT64
-from hatvee.tracing.traced import MAX_NUMBERS
+from hatvee.runtime import Formula
+from hatvee.runtime.conversion import FLOAT64
 
 _MAX_GAP = 0.5  # of ‖RᵀR - I‖; above SO(100), small entries alone do not keep a matrix near the group
 _TEMPORARIES = 8  # arrays as large as the generators, while a Jacobian is made

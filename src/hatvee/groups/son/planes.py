@@ -11,7 +11,7 @@ import numpy as np
 from hatvee.groups.manifold import Array
 from hatvee.groups.son.exponential import exp_stack
 from hatvee.groups.stacks import finite, identity_like, in_pieces, like
-from hatvee.tracing import namespace
+from hatvee.runtime import namespace
 
 SQUARING_LIMIT = 100.0  # past this norm, squaring would drift off the group
 _FAR = -0.9  # below this cosine, θ/sin θ loses digits

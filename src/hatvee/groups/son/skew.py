@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from hatvee.expr import pull
 from hatvee.groups import series
 from hatvee.groups.manifold import Array
 from hatvee.groups.son import planes
 from hatvee.groups.son.exponential import exponential, slope
-from hatvee.tracing import Formula, pull, step
+from hatvee.runtime import Formula, step
 
 Function = Callable[..., Any]
 

@@ -10,11 +10,11 @@ from typing import Self
 
 import numpy as np
 
+from hatvee.expr import constant
 from hatvee.groups.manifold import Array
 from hatvee.groups.so3 import SO3
 from hatvee.groups.son.matrices import MatrixRotation
 from hatvee.groups.sphere import Sphere
-from hatvee.tracing import constant
 
 _U = np.array([[0.0, 0.0, 1.0], [0.0, -1.0, 0.0], [1.0, 0.0, 0.0]])  # u from the first three coordinates
 _SPLIT = np.block([[_U, np.eye(3)], [-_U, np.eye(3)]])  # τ to (w + u, w - u); its inverse is half its transpose

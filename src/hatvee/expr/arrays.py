@@ -1,0 +1,104 @@
+"""The back end that runs a flat graph on whole arrays, for what is too large to unroll."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from hatvee.errors import InputError
+from hatvee.expr.traced import Traced, broadcast
+
+
+class Arrays:
+    """The graph's operations in an array library that follows NumPy. Call `graph.walk(values, arrays.apply)`."""
+
+    def __init__(self, xp: ModuleType, dtype: Any):
+        self.xp, self.dtype = xp, dtype
+        self._operations: dict[Traced, Callable[..., Any]] = {}
+
+    def apply(self, node: Traced, values: list[Any]) -> Any:
+        if node not in self._operations:
+            self._operations[node] = self._operation(node)
+        return self._operations[node](*values)
+
+    def constant(self, value: Any) -> Any:
+        return self.xp.asarray(value, dtype=self.dtype)
+
+    def elementwise(self, op: str) -> Callable[..., Any]:
+        function: Callable[..., Any] = getattr(self.xp, op)
+        return function
+
+    def pick(self, value: Any, index: np.ndarray) -> Any:
+        return value.take(index, axis=-1)
+
+    def _operation(self, node: Traced) -> Callable[..., Any]:
+        op, detail = node.op, node.detail
+        if op == "constant":
+            constant = self.constant(detail)
+            return lambda: constant
+        if op == "take":
+            return self._take(detail)
+        if op == "step":
+            return partial(self._step, node)
+        if op == "matmul":
+            return operator.matmul
+        if op == "sum" and detail == (-2,):  # several times faster as a product
+            return partial(operator.matmul, self.constant(np.ones(node.args[0].shape[-2])))
+        if op == "sum":
+            return lambda x: x.sum(detail)
+        if op == "reshape":
+            return lambda x: x.reshape(_lead(x, node.ranks[0]) + node.tail)
+        if op == "broadcast":
+            return lambda x: self.xp.broadcast_to(x, _lead(x, len(node.tail)) + node.tail)
+        if op == "transpose" and detail == (-1, -2):
+            return lambda x: x.mT
+        if op == "transpose":
+            return lambda x: self.xp.moveaxis(x, detail, tuple(range(-len(detail), 0)))
+        return self.elementwise(op)
+
+    def _take(self, index: np.ndarray) -> Callable[..., Any]:
+        run = slice(int(index.flat[0]), int(index.flat[-1]) + 1) if index.size else None
+        is_run = (np.diff(index.ravel()) == 1).all()
+
+        def take(*parts: Any) -> Any:
+            x = parts[0] if len(parts) == 1 else self.xp.concatenate(self._spread(parts, [1] * len(parts)), -1)
+            return x[..., run].reshape(_lead(x, 1) + index.shape) if run and is_run else self.pick(x, index)
+
+        return take
+
+    def _step(self, node: Traced, *args: Any) -> Any:
+        values = self._spread(args, node.ranks)
+        shape = _lead(values[0], node.ranks[0]) + node.tail
+        result = self.xp.asarray(node.detail(*values), dtype=self.dtype)
+        if tuple(result.shape) != shape:
+            name = getattr(node.detail, "__name__", "a primitive")
+            raise InputError(f"{name} returned shape {tuple(result.shape)}; for these arguments it must be {shape}")
+        return result
+
+    def _spread(self, values: Sequence[Any], ranks: Any) -> list[Any]:
+        """Broadcast the axes before each value's last `rank`."""
+        leads = list(map(_lead, values, ranks))
+        common = broadcast(leads)
+        return [
+            value if lead == common else self.xp.broadcast_to(value, common + tuple(value.shape[len(lead) :]))
+            for value, lead in zip(values, leads, strict=True)
+        ]
+
+
+def _lead(value: Any, rank: int) -> tuple[int, ...]:
+    return tuple(value.shape[: value.ndim - rank])
+
+
+def work(node: Traced) -> int:
+    """About how many operations on numbers a node takes for one element."""
+    if node.op in ("constant", "reshape", "broadcast", "transpose", "take"):
+        return node.size // 8
+    if node.op == "matmul":
+        return 2 * node.size * node.args[0].shape[-1]
+    return math.prod(node.args[0].shape) if node.op == "sum" else node.size

@@ -1,0 +1,132 @@
+"""The graph's operations on vectors. Sine, cosine, arctangent and logarithm are inline polynomials, good to 2 ulp."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from hatvee.native.lines.code import Vector, VectorCode
+
+_INSTRUCTIONS = {
+    "add": "fadd contract",
+    "subtract": "fsub contract",
+    "multiply": "fmul contract",
+    "divide": "fdiv",
+    "less": "fcmp olt",
+    "less_equal": "fcmp ole",
+    "equal": "fcmp oeq",
+    "not_equal": "fcmp une",
+}
+_LOGIC = {"logical_and": "and", "logical_or": "or", "logical_not": "xor"}
+_INTRINSICS = {"absolute": "fabs", "floor": "floor", "sqrt": "sqrt"}
+
+_HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487472")
+_LOG_TWO = Fraction("0.693147180559945309417232121458176568075500134360255254120680")
+
+# Chebyshev fits of (atan(t)/t - 1)/t² in t², for |t| ≤ tan(π/8).
+_ARCTANGENT = {
+    "float": (
+        -0.3333333176116852,
+        0.19999540483648964,
+        -0.1426395559798464,
+        0.10743731490791084,
+        -0.06451928208121749,
+    ),
+    "double": (
+        *(-0.3333333333333333, 0.1999999999999552, -0.14285714284666542, 0.11111111015256361),
+        *(-0.09090904578123903, 0.07692183190826087, -0.06664511447381948, 0.0585814891280221),
+        *(-0.0508544973794026, 0.03923165829558719, -0.01917688711906226),
+    ),
+}
+
+
+def emit(code: VectorCode, op: str, args: list[Any]) -> Vector:
+    """Write one operation."""
+    if op in _INSTRUCTIONS:
+        return code.binary(_INSTRUCTIONS[op], *args)
+    if op in _LOGIC:
+        return code.logic(_LOGIC[op], *args)
+    if op in _INTRINSICS:
+        return code.intrinsic(_INTRINSICS[op], *args)
+    if op == "negative":
+        return -args[0]
+    if op == "where":
+        return code.where(*args)
+    if op == "arctan2":
+        return _arctan2(*(Vector(code, code.text(arg)) for arg in args))
+    if op == "log":
+        return _log(args[0])
+    if op in ("sin", "cos"):
+        return code.once((args[0].name, "circle"), lambda: _sine_and_cosine(args[0]))[op == "cos"]
+    return code.each("pow" if op == "power" else op, *args)
+
+
+def _horner(x: Vector, coefficients: Sequence[float]) -> Vector:
+    result: Any = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        result = result * x + coefficient
+    return result
+
+
+def _sine_and_cosine(angle: Vector) -> tuple[Vector, Vector]:
+    code = angle.code
+    digits, turns, terms = (53, 20, 8) if code.scalar == "double" else (24, 12, 5)
+
+    # The C library brings an angle of very many turns back to one.
+    angle = code.rarely(
+        abs(angle) > 2.0**turns,
+        lambda: code.each("atan2", code.each("sin", angle), code.each("cos", angle)),
+        angle,
+    )
+
+    # r = angle - k π/2 (Cody and Waite), with π/2 in pieces so short that each product with k is exact.
+    k = code.intrinsic("rint", angle * (2 / math.pi))
+    r, rest = angle, _HALF_PI
+    for piece_digits in (digits - turns,) * 3 + (digits,):
+        unit = Fraction(2) ** (math.frexp(rest)[1] - piece_digits)
+        piece = round(rest / unit) * unit
+        r, rest = r - k * float(piece), rest - piece
+
+    square = r * r
+    sine = r + r * square * _horner(square, [(-1) ** (n + 1) / math.factorial(2 * n + 3) for n in range(terms)])
+    cosine = _horner(square, [(-1) ** n / math.factorial(2 * n) for n in range(terms + 1)])
+
+    # Turn (cosine, sine) by k quarter turns, with k brought into -2..2.
+    k = k - 4 * code.intrinsic("rint", k * 0.25)
+    odd, half = abs(k).equals(1), 1 - abs(k)
+    return code.where(odd, k * cosine, half * sine), code.where(odd, -(k * sine), half * cosine)
+
+
+def _log(x: Vector) -> Vector:
+    code, info = x.code, np.finfo(x.code.dtype)
+    m, e = code.frexp(x)
+    high = m > math.sqrt(2)
+    f, e = code.where(high, 0.5 * m, m) - 1, code.where(high, e + 1, e)
+
+    # log(1 + f) = 2 atanh s = 2s + s·tail, where s = f/(2 + f). Writing 2s as f - s f keeps the leading term exact.
+    s = f / (2 + f)
+    tail = s * s * _horner(s * s, [2 / (2 * n + 3) for n in range(10 if code.scalar == "double" else 4)])
+    short = round(_LOG_TWO * 2**12) / 2**12  # its product with e is exact
+    usual = e * short + (f - (s * (f - tail) - e * float(_LOG_TWO - Fraction(short))))
+    ordinary = code.logic("and", x > float(info.tiny), x < math.inf)
+    return code.rarely(code.logic("xor", ordinary), lambda: code.each("log", x), usual)
+
+
+def _arctan2(y: Vector, x: Vector) -> Vector:
+    code, where = y.code, y.code.where
+    steep = abs(y) > abs(x)
+    low, high = where(steep, abs(x), abs(y)), where(steep, abs(y), abs(x))
+
+    # atan(low/high) = π/4 + atan((low - high)/(low + high)) keeps the ratio under tan(π/8).
+    wide = low > math.tan(math.pi / 8) * high
+    t = where(wide, low - high, low) / where(wide, low + high, high)
+    angle = t + t * (t * t) * _horner(t * t, _ARCTANGENT[code.scalar]) + where(wide, math.pi / 4, 0.0)
+    angle = where(low.equals(high), where(low > 0, math.pi / 4, 0.0), angle)  # also 0/0 and ∞/∞
+
+    angle = where(steep, math.pi / 2 - angle, angle)
+    angle = where(code.intrinsic("copysign", 1.0, x) < 0, math.pi - angle, angle)
+    return code.intrinsic("copysign", angle, y)

@@ -1,0 +1,154 @@
+"""A straight line as one CUDA kernel, with one element to a thread.
+
+NVIDIA's compiler (NVRTC) and Python bindings come with PyTorch's CUDA builds. The source holds nothing but the words
+of this file and numbers.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import struct
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+
+from hatvee.expr.scalars import Line, Scalar
+from hatvee.expr.traced import Shape
+from hatvee.runtime.program import Program
+
+_THREADS = 128  # in a block
+_LONGEST = 25_000  # operations; compiling takes about 10 s there, and grows with their square
+
+_EXPRESSIONS = {
+    "add": "{} + {}",
+    "subtract": "{} - {}",
+    "multiply": "{} * {}",
+    "divide": "{} / {}",
+    "negative": "-{}",
+    "less": "{} < {}",
+    "less_equal": "{} <= {}",
+    "equal": "{} == {}",
+    "not_equal": "{} != {}",
+    "logical_and": "{} && {}",
+    "logical_or": "{} || {}",
+    "logical_not": "!{}",
+    "where": "{} ? {} : {}",
+    "absolute": "fabs({})",
+    "power": "pow({}, {})",
+    "arctan2": "atan2({}, {})",
+    **{name: name + "({})" for name in ("floor", "sqrt", "sin", "cos", "tanh", "exp", "expm1", "log", "log1p")},
+}
+
+_KERNEL = """
+typedef {real} real;
+struct Input {{ const real *data; long long row, column; }};
+struct Arguments {{ long long count; Input x[{inputs}]; void *y[{outputs}]; }};
+// One element of a result. Its alignment lets it be stored in wide pieces.
+template <int n> struct alignas(n % 4 == 0 ? 16 : n % 2 == 0 ? 2 * sizeof(real) : sizeof(real)) Row {{ real v[n]; }};
+
+extern "C" __global__ void line(const Arguments a) {{
+    const long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x;
+    if (i >= a.count) return;
+    {body}
+}}
+"""
+
+
+def fits(program: Program) -> bool:
+    return program.line is not None and len(program.line.operations) <= _LONGEST
+
+
+def run(program: Program, tensors: Sequence[Any], batch: Shape, outputs: int) -> list[Any]:
+    """The program's first `outputs`, queued on PyTorch's current stream. Every tensor has this batch shape."""
+    first, count, graph = tensors[0], math.prod(batch), program.graph
+    results = [first.new_empty(batch + y.shape) for y in graph.outputs[:outputs]]
+    if count:
+        rows = [tensor.resolve_neg().reshape(count, x.size) for tensor, x in zip(tensors, graph.inputs, strict=True)]
+        words = [count, *(word for x in rows for word in (x.data_ptr(), *x.stride())), *(y.data_ptr() for y in results)]
+        launch = _kernel(program, outputs, first.dtype, first.get_device())
+        launch(-(-count // _THREADS), (ctypes.c_int64 * len(words))(*words))
+    return results
+
+
+def source(line: Line, inputs: int, outputs: int, real: str) -> str:
+    """The kernel in CUDA C++, on numbers of the type `real`."""
+    names = {scalar: f"v{k}" for k, scalar in enumerate(line.operations)}
+
+    def text(value: Any) -> str:
+        if isinstance(value, Scalar):
+            return names[value]
+        return f"real(__longlong_as_double(0x{struct.pack('>d', value).hex()}))"
+
+    def expression(scalar: Scalar) -> str:
+        if scalar.op == "input":
+            return "a.x[{0}].data[i * a.x[{0}].row + {1} * a.x[{0}].column]".format(*scalar.place)
+        return _EXPRESSIONS[scalar.op].format(*map(text, scalar.args))
+
+    body = [f"const auto {name} = {expression(scalar)};" for scalar, name in names.items()]
+    for j, output in enumerate(line.outputs[:outputs]):
+        if output:
+            body.append(f"((Row<{len(output)}> *)a.y[{j}])[i] = {{{{{', '.join(map(text, output))}}}}};")
+    return _KERNEL.format(real=real, inputs=inputs, outputs=outputs, body="\n    ".join(body))
+
+
+@lru_cache(maxsize=1024)
+def _kernel(program: Program, outputs: int, dtype: Any, device: int) -> Callable[[int, Any], None]:
+    assert program.line is not None
+    real = "double" if dtype == torch.float64 else "float"
+    return load(source(program.line, len(program.graph.inputs), outputs, real), device)
+
+
+@cache
+def available(device: int) -> bool:
+    """Whether there is a compiler of PyTorch's own CUDA version that knows this card."""
+    try:
+        from cuda.bindings import nvrtc
+
+        major, known = _checked(nvrtc.nvrtcVersion()), _checked(nvrtc.nvrtcGetSupportedArchs())
+    except (ImportError, RuntimeError):
+        return False
+    return str(torch.version.cuda).startswith(f"{major}.") and _architecture(device) in known
+
+
+@cache
+def load(code: str, device: int) -> Callable[[int, Any], None]:
+    """Compile a kernel, and give the function that launches it with a number of blocks and its `Arguments`."""
+    from cuda.bindings import driver, nvrtc
+
+    program = _checked(nvrtc.nvrtcCreateProgram(code.encode(), b"line.cu", 0, [], []))
+    _checked(nvrtc.nvrtcCompileProgram(program, 1, [b"--gpu-architecture=sm_%d" % _architecture(device)]))
+    binary = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+    _checked(nvrtc.nvrtcGetCUBIN(program, binary))
+    _checked(nvrtc.nvrtcDestroyProgram(program))
+
+    library = _checked(driver.cuLibraryLoadData(binary, [], [], 0, [], [], 0))
+    kernel = driver.CUfunction(int(_checked(driver.cuLibraryGetKernel(library, b"line"))))
+    context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device))))
+
+    def launch(blocks: int, arguments: Any) -> None:
+        stream, parameters = torch.cuda.current_stream(device).cuda_stream, ctypes.c_void_p(ctypes.addressof(arguments))
+        _checked(driver.cuCtxPushCurrent(context))  # this thread may be on another card, or on none yet
+        try:
+            _checked(
+                driver.cuLaunchKernel(kernel, blocks, 1, 1, _THREADS, 1, 1, 0, stream, ctypes.addressof(parameters), 0)
+            )
+        finally:
+            driver.cuCtxPopCurrent()
+
+    return launch
+
+
+def _architecture(device: int) -> int:
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+def _checked(answer: tuple[Any, ...]) -> Any:
+    """Each of NVIDIA's functions gives a status, and then its results. This gives the first of those."""
+    status, *results = answer
+    if status:
+        raise RuntimeError(f"CUDA could not compile or launch a formula: {status.name}")
+    return results[0] if results else None

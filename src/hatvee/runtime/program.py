@@ -1,0 +1,160 @@
+"""Running a flat graph on NumPy arrays: compiled if it unrolls, and on whole arrays if it does not."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hatvee.expr.arrays import Arrays
+from hatvee.expr.cutting import cut
+from hatvee.expr.graph import Graph
+from hatvee.expr.scalars import Line
+from hatvee.expr.traced import Shape, Traced, broadcast
+from hatvee.expr.unrolling import is_light, unroll
+from hatvee.lazy import lazy
+
+if TYPE_CHECKING:
+    from hatvee.native.lines import Kernel
+
+_PIECE = 2**17  # numbers in the largest temporary of whole-array work, so that it stays in cache
+_MANY, _RUN = 2**15, 16  # elements in a batch and along one of its axes, from which a broadcast is not copied
+
+
+class Program:
+    """A graph, ready to run.
+
+    If `checked`, the last output is a fault: it is not returned, and `run` gives None if it is not 0 everywhere.
+    The outputs whose numbers are in `packed` may come back as `bytes`, for one element in float64.
+    """
+
+    def __init__(self, graph: Graph, checked: bool = False, packed: Sequence[int] = ()):
+        self.graph, self.checked, self.packed = graph, checked, packed
+        self.kernels: dict[np.dtype, Kernel] = {}
+        self._arrays = {np.dtype(dtype): Arrays(np, dtype) for dtype in (np.float32, np.float64)}
+
+    def run(self, arrays: Sequence[np.ndarray], dtype: np.dtype) -> Sequence[Any] | None:
+        """The outputs over the broadcast batch. Each array has this dtype and ends in its input's shape."""
+        inputs = self.graph.inputs
+        leads = [array.shape[: array.ndim - x.ndim] for array, x in zip(arrays, inputs, strict=True)]
+        batch = broadcast(leads)
+        if self._stages:
+            return self._run_stages(arrays, dtype)
+        count = math.prod(batch)
+        if _is_grid(arrays, leads, batch) and self.line:
+            views = [_view(array, batch, x.shape) for array, x in zip(arrays, inputs, strict=True)]
+            return self._kernel(dtype).run_grid(views, batch)
+        rows = [_rows(array, lead, batch, x.shape) for array, lead, x in zip(arrays, leads, inputs, strict=True)]
+        results = self._kernel(dtype).run(rows, count) if self.line else self._run_arrays(rows, count, dtype)
+        if results is None or (len(batch) < 2 and self.line is not None):
+            return results
+        return [result.reshape(batch + result.shape[1:]) for result in results]
+
+    @lazy
+    def line(self) -> Line | None:
+        return None if self.steps else unroll(self.graph)
+
+    def _kernel(self, dtype: np.dtype) -> Kernel:
+        if dtype not in self.kernels:
+            from hatvee.native.lines import Kernel, Signature
+
+            assert self.line is not None
+            outputs = self.graph.outputs[: len(self.graph.outputs) - self.checked]
+            shapes = [tuple(x.shape for x in ends) for ends in (self.graph.inputs, outputs)]
+            packed = tuple(self.packed) if dtype == np.float64 else ()
+            self.kernels[dtype] = Kernel(self.line, Signature(shapes[0], shapes[1], dtype, packed))
+        return self.kernels[dtype]
+
+    # A graph that is too dense or too wide to unroll runs on whole arrays. Its front may still be compiled.
+
+    @lazy
+    def _halves(self) -> tuple[Program | None, Graph]:
+        """The front, if there is one, and the rest, which takes the front's result as its last input."""
+        if (parts := cut(self.graph)) is None:
+            return None, self.graph
+        front = Program(Graph(parts.inputs, parts.rest.inputs[-1:]))
+        front.line = parts.line
+        return front, parts.rest
+
+    @lazy
+    def _piece(self) -> int:
+        rest = self._halves[1]
+        made = rest.inputs[len(self.graph.inputs) :] + rest.nodes + rest.outputs
+        return max(_PIECE // max(1, *(node.size for node in made)), 1)
+
+    def _run_arrays(self, rows: list[np.ndarray], count: int, dtype: np.dtype) -> list[np.ndarray] | None:
+        (front, rest), inputs = self._halves, self.graph.inputs
+        results = [np.empty((count, *y.shape), dtype) for y in rest.outputs]
+        for start in range(0, count, self._piece):
+            end = min(start + self._piece, count)
+            known = {x: row[start:end] if row.ndim > x.ndim else row for row, x in zip(rows, inputs, strict=True)}
+            values = list(known.values())
+            if front:
+                values += front._kernel(dtype).run([known[x] for x in front.graph.inputs], end - start) or ()
+            with np.errstate(all="ignore"):
+                for result, value in zip(results, rest.walk(values, self._arrays[dtype].apply), strict=True):
+                    result[start:end] = value
+        return None if self.checked and results.pop().any() else results
+
+    # A step is whole-array work in the middle of a graph. What lies before and after it is still compiled.
+
+    @lazy
+    def steps(self) -> list[Traced]:
+        return [node for node in self.graph.nodes if node.op == "step"]
+
+    @lazy
+    def _stages(self) -> list[Program]:
+        """A program for the arguments of each step, and one for the outputs."""
+        if not self.steps or not is_light(self.graph):
+            return []
+        known = self.graph.inputs + self.steps
+        stages = []
+        for step in self.steps:
+            used = {arg for node in [step, *Graph(known, step.args).nodes] for arg in node.args}
+            stages.append(Program(Graph([x for x in known if x in used], step.args)))
+        return [*stages, Program(Graph(known, self.graph.outputs), self.checked, self.packed)]
+
+    @lazy
+    def _step_graphs(self) -> list[Graph]:
+        return [Graph(step.args, [step]) for step in self.steps]
+
+    def _run_stages(self, arrays: Sequence[np.ndarray], dtype: np.dtype) -> Sequence[Any] | None:
+        known = dict(zip(self.graph.inputs, arrays, strict=True))
+        for step, stage, last in zip(self.steps, self._stages, self._step_graphs, strict=False):
+            values: Any = [known[x] for x in stage.graph.inputs]
+            values = stage.run(values, dtype) if stage.graph.nodes else [known[x] for x in step.args]
+            known[step] = last.walk(values, self._arrays[dtype].apply)[0]
+        return self._stages[-1].run(list(known.values()), dtype)
+
+
+def _is_grid(arrays: Sequence[np.ndarray], leads: list[Shape], batch: Shape) -> bool:
+    """Whether the batch is large, and making it flat would copy one of the arrays."""
+    if len(batch) < 2 or math.prod(batch) < _MANY or max(batch) < _RUN:
+        return False
+    pairs = zip(arrays, leads, strict=True)
+    return not all(math.prod(lead) == 1 or (lead == batch and array.flags.c_contiguous) for array, lead in pairs)
+
+
+def _view(array: np.ndarray, batch: Shape, shape: Shape) -> np.ndarray:
+    return np.broadcast_to(contiguous(array, shape), batch + shape)
+
+
+def _rows(array: np.ndarray, lead: Shape, batch: Shape, shape: Shape) -> np.ndarray:
+    """One element or a flat batch of them, each contiguous. Copies only what has no such view."""
+    if lead and lead == batch or math.prod(lead) != 1:
+        if lead != batch:
+            array = np.broadcast_to(array, batch + shape)
+        array = array.reshape(math.prod(batch), *shape)
+    elif batch and math.prod(batch) == 1:
+        array = array.reshape(1, *shape)
+    else:
+        array = array.reshape(shape)
+    return contiguous(array, shape)
+
+
+def contiguous(array: np.ndarray, shape: Shape) -> np.ndarray:
+    """Elements of this shape, copied only if one is not contiguous."""
+    element = array[(slice(1),) * (array.ndim - len(shape))] if array.ndim > len(shape) else array
+    return array if element.flags.c_contiguous else np.ascontiguousarray(array)
