@@ -10,13 +10,12 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.colors import LightSource
 from PIL import Image
-from scipy.ndimage import gaussian_filter
 
 import hatvee as hv
 from hatvee import SE2, SO2
 from hatvee.plot import solve_figure
 
-BLUE, ORANGE, GREY, INK = "#1f6fb4", "#e0701a", "#9aa3ad", "#222831"
+BLUE, ORANGE, RED, GREY, INK = "#1f6fb4", "#e0701a", "#c81e1e", "#9aa3ad", "#222831"
 
 
 def tangent_spaces():
@@ -90,7 +89,7 @@ def left_and_right():
 
 
 def banana():
-    figure, panels = plt.subplots(1, 2, figsize=(8.4, 3.9), layout="constrained")
+    figure, panels = plt.subplots(1, 3, figsize=(8.4, 4.7), sharey=True, layout="constrained")
     rng, forward, sigma = np.random.default_rng(0), np.array([0.1, 0, 0]), np.array([0.01, 0.002, 0.075])
     X, belief, trail = SE2.identity(2000), hv.Gaussian(SE2.identity(), 0.0), []
     for _ in range(50):
@@ -98,25 +97,31 @@ def banana():
         X = X + (forward + sigma * rng.standard_normal((2000, 3)))
         belief = hv.propagate(lambda X, u: X + u, belief, hv.Gaussian(forward, np.diag(sigma**2)))
 
-    angles = np.linspace(0, 2 * np.pi, 200)
-    ring = np.column_stack([np.cos(angles), np.sin(angles)])
-    ellipse = X.translation.mean(0) + 2 * ring @ np.linalg.cholesky(np.cov(X.translation.T)).T
-    shell = hv.Sphere(3).random(400_000, rng).as_vector()
-    bent = (belief.mean + 2 * shell @ np.linalg.cholesky(belief.cov).T).translation
-    counts, xs, ys = np.histogram2d(*bent.T, bins=(np.linspace(2, 6, 161), np.linspace(-4, 4, 161)))
-
-    titles = "2σ of a Gaussian in x and y", "2σ of a Gaussian on SE(2)"
-    for axes, title in zip(panels, titles, strict=True):
-        axes.plot(*np.array([*trail, X[:25].translation]).transpose(2, 0, 1), color=GREY, linewidth=0.5, alpha=0.6)
-        axes.plot(*X.translation.T, ".", color=INK, markersize=1.5, alpha=0.5)
+    ends = X.translation
+    mean, covariance = ends.mean(0), np.cov(ends.T)
+    clouds = {
+        "Simulated robots": (ends, INK),
+        "Draws from a Gaussian\nin x and y": (rng.multivariate_normal(mean, covariance, 2000), ORANGE),
+        "Draws from a Gaussian\non SE(2)": (belief.sample(2000, rng).translation, BLUE),
+    }
+    ring = SO2.from_angle(np.linspace(0, 2 * np.pi, 200)).apply([1, 0])
+    reach = np.linalg.norm(ends, axis=1).max()
+    for axes, (title, (points, colour)) in zip(panels, clouds.items(), strict=True):
+        too_far = np.linalg.norm(points, axis=1) > reach
+        axes.plot(*points[~too_far].T, ".", color=colour, markersize=1.5, alpha=0.6)
+        axes.plot(*points[too_far].T, ".", color=RED, markersize=2, label="beyond that")
+        axes.plot(*(reach * ring.T), "--", color="dimgrey", linewidth=0.8, label="the farthest that a robot got")
         robots(axes, SE2.identity(1), INK, size=1.6)
-        axes.set(aspect="equal", xlim=(-1, 7), ylim=(-3.9, 3.9), xlabel="x")
+        axes.set(aspect="equal", xlim=(-0.6, 6.8), ylim=(-4.8, 4.8), xlabel="x")
         axes.set_title(title, size=11)
+        if points is not ends:
+            axes.text(0, -4.3, f"{too_far.mean():.0%} too far", color=RED)
     panels[0].set_ylabel("y")
-    panels[0].fill(*ellipse.T, facecolor=(ORANGE, 0.2), edgecolor=ORANGE, linewidth=1.5, zorder=3)
-    grid = (xs[1:] + xs[:-1]) / 2, (ys[1:] + ys[:-1]) / 2, gaussian_filter(1.0 * (counts.T > 0), 1.5)
-    panels[1].contourf(*grid, [0.6, 2], colors=[(BLUE, 0.2)], zorder=3)
-    panels[1].contour(*grid, [0.6], colors=BLUE, linewidths=1.5, zorder=3)
+    panels[0].plot(*np.array([*trail, ends[:25]]).transpose(2, 0, 1), color=GREY, linewidth=0.5, alpha=0.6)
+    ellipse = mean + 2 * ring @ np.linalg.cholesky(covariance).T
+    panels[1].plot(*ellipse.T, color=ORANGE, linewidth=1.2)
+    handles, labels = panels[0].get_legend_handles_labels()
+    figure.legend(handles[::-1], labels[::-1], loc="outside lower center", ncols=2, frameon=False, markerscale=3)
     return figure
 
 

@@ -15,7 +15,8 @@ import pytest
 import hatvee as hv
 
 ROOT = Path(__file__).parent.parent
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+# A block of code, and the block of text straight after it that shows what it prints, if there is one.
+BLOCK = re.compile(r"^```python\n(.*?)^```(?:\n\n```text\n(.*?)^```)?", re.MULTILINE | re.DOTALL)
 PAGES = [
     page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text("utf-8"))
 ]
@@ -27,11 +28,14 @@ MODULES = [
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page, tmp_path, monkeypatch):
+def test_page(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     text, names = page.read_text("utf-8"), {"__name__": __name__}
     for block in BLOCK.finditer(text):
         exec(compile("\n" * text.count("\n", 0, block.start(1)) + block[1], str(page), "exec"), names)
+        printed = capsys.readouterr().out
+        if block[2] is not None:
+            assert printed == block[2]
 
 
 @pytest.mark.parametrize("module", MODULES)
