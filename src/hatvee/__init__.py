@@ -2,5 +2,7 @@
 
 import lazy_loader
 
+__version__ = "0.2.0.dev0"
+
 # The public names are listed in __init__.pyi. Each layer is imported when one of its names is first used.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -20,6 +20,8 @@ from .solver import Cauchy, GemanMcClure, Graduated, Huber, Problem, Solution, T
 from .solver.minimize import Minimum, minimize
 from .uncertainty import Gaussian, Innovation, fuse, mean, predict, propagate, update
 
+__version__: str
+
 __all__ = [
     "Alignment",
     "Cauchy",
