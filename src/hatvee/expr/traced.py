@@ -19,7 +19,6 @@ from typing import Any, NoReturn
 import numpy as np
 
 from hatvee.errors import InputError, LimitError, TraceError
-from hatvee.runtime import libraries
 
 Shape = tuple[int, ...]
 
@@ -272,6 +271,8 @@ def number(value: Any) -> Traced:
         return elementwise("where", value, 1.0, 0.0) if value.op in CONDITIONS else value
     if isinstance(value, list | tuple) and value:
         return FUNCTIONS[np.stack](value)
+    from hatvee.runtime import libraries
+
     if libraries.find([value]):  # a captured tensor is an input, so that it keeps its gradient
         return Traced("input", (), (), tuple(value.shape), value)
     array = np.asarray(value)
