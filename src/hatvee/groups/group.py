@@ -187,7 +187,7 @@ class Group(Manifold):
                [ 0.,  1.,  0.],
                [ 0.,  0.,  1.]])
         """
-        return cls._one() if shape == () else cls._one().broadcast_to(shape)
+        return cls._one() if type(shape) is tuple and not shape else cls._one().broadcast_to(shape)
 
     @classmethod
     @cache

@@ -10,14 +10,15 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn, Self, TypeAlias, TypeVar
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
+from hatvee import storage
 from hatvee.errors import InputError
 from hatvee.expr import Shape, Traced, number, pull
 from hatvee.runtime import Formula, as_array, finite_only, libraries, namespace
 
 Array: TypeAlias = Any  # a NumPy array, a PyTorch tensor, a JAX array or a traced array
 Side: TypeAlias = Literal["right", "left"]
+Description: TypeAlias = "str | tuple[Any, ...] | type[Manifold]"
 
 if TYPE_CHECKING:
     Rng: TypeAlias = np.random.Generator | int | None
@@ -25,23 +26,15 @@ if TYPE_CHECKING:
 M = TypeVar("M", bound="Manifold")
 
 _WHOLE = slice(None)
-_made: dict[Any, Any] = {}
+_NAMED = ("SO2", "SO3", "SE2", "SE3", "SE23", "Sim3")  # the built-in groups that no function makes
+_made: dict[tuple[Any, ...], Any] = {}  # those that one does, by their description
 
 
 class ManifoldType(type):
-    """Prints a group by its name, and pickles one that a function made as that function's call."""
-
-    _recipe: tuple[Callable[..., Any], tuple[Any, ...]]
+    """Prints a group by its name, and pickles it as `describe` gives it."""
 
     def __repr__(cls) -> str:
         return cls.__name__
-
-
-def _reduce_type(cls: ManifoldType) -> Any:
-    return cls.__dict__.get("_recipe", cls.__qualname__)
-
-
-copyreg.pickle(ManifoldType, _reduce_type)
 
 
 class Manifold(metaclass=ManifoldType):
@@ -298,8 +291,11 @@ class Manifold(metaclass=ManifoldType):
         parts = [cls._same(element, how).params for element in elements]
         if not parts:
             raise InputError(f"{cls.__name__}.{how} got no elements; it needs at least one")
-        axis = normalize_axis_index(axis, parts[0].ndim - (how == "concatenate"))
-        return cls._of(getattr(namespace(*parts), how)(libraries.alike(parts), axis))
+        batch_axes = parts[0].ndim if how == "stack" else parts[0].ndim - 1  # of the result
+        if not -batch_axes <= axis < batch_axes:
+            raise np.exceptions.AxisError(axis, batch_axes)
+        join = getattr(namespace(*parts), how)
+        return cls._of(join(libraries.alike(parts), operator.index(axis) % batch_axes))
 
     def __len__(self) -> int:
         if type(self._data) is bytes or self._data.ndim == 1:
@@ -332,8 +328,8 @@ class Manifold(metaclass=ManifoldType):
             "take .params, .log() or .as_matrix(), or join elements with .stack"
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (type(self).__dict__.get("_recipe", type(self)), self.params)
+    def __reduce__(self) -> storage.Record:
+        return storage.record("Manifold", 2, manifold=describe(type(self)), params=self.params)
 
     def __repr__(self) -> str:
         start = f"{type(self).__name__}.from_params("
@@ -342,18 +338,57 @@ class Manifold(metaclass=ManifoldType):
         return start + np.array2string(self.params, separator=", ", prefix=start, suppress_small=True) + ")"
 
 
-def _rebuild(group: Any, params: Array) -> Manifold:
-    manifold: type[Manifold] = group[0](*group[1]) if isinstance(group, tuple) else group
-    return manifold._of(as_array(params, manifold.__name__))
+def made_by(description: tuple[Any, ...], base: type[M], name: str, **members: Any) -> type[M]:
+    """The one subclass of `base` with this description, such as `("Rn", 3)`."""
+    if description not in _made:
+        members |= {"__slots__": (), "__doc__": base.__doc__, "__module__": "hatvee", "_description": description}
+        _made.setdefault(description, ManifoldType(name, (base,), members))  # of two threads, the first wins
+    return _made[description]
 
 
-def made_by(function: Callable[..., Any], args: tuple[Any, ...], base: type[M], name: str, **members: Any) -> type[M]:
-    """The one subclass of `base` that `function(*args)` stands for."""
-    recipe = (function, args)
-    if recipe not in _made:
-        members |= {"__slots__": (), "__doc__": base.__doc__, "__module__": "hatvee", "_recipe": recipe}
-        _made.setdefault(recipe, ManifoldType(name, (base,), members))  # of two threads, the first wins
-    return _made[recipe]
+# Storage
+
+
+def describe(manifold: type[Manifold]) -> Description:
+    """A manifold as plain data: `"SE3"`, `("Rn", 3)` or `("Product", ("pose", "SE3"), ...)`. A user's is its class."""
+    if "_description" in vars(manifold):
+        return vars(manifold)["_description"]
+    built_in = manifold.__module__.startswith("hatvee.") and manifold.__name__ in _NAMED
+    return manifold.__name__ if built_in else manifold
+
+
+@storage.reader("Manifold.type", 2)
+def described(description: Description) -> Any:
+    """The inverse of `describe`."""
+    if isinstance(description, type):
+        return description
+    if isinstance(description, str):
+        return storage.public_name(description)
+    if description in _made:
+        return _made[description]
+    family, *arguments = description
+    if family == "Product":
+        return storage.public_name(family)(**{name: described(part) for name, part in arguments})
+    return storage.public_name(family)(*arguments)
+
+
+@storage.reader("Manifold", 2)
+def _read_element(manifold: Description, params: Array) -> Manifold:
+    cls: type[Manifold] = described(manifold)
+    return cls._of(as_array(params, cls.__name__))
+
+
+def _reduce_type(manifold: Any) -> str | storage.Record:
+    description = describe(manifold)
+    if description is manifold:
+        return manifold.__qualname__  # pickle finds a user's class by its name
+    return storage.record("Manifold.type", 2, description=description)
+
+
+copyreg.pickle(ManifoldType, _reduce_type)  # type: ignore[arg-type]
+
+
+# Arguments
 
 
 def dimension(n: Any, least: int, name: str) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 from hatvee.errors import InputError
 from hatvee.expr import Shape
 from hatvee.groups.group import ROUNDING, Group
-from hatvee.groups.manifold import Array, made_by
+from hatvee.groups.manifold import Array, describe, made_by
 from hatvee.groups.parts import element_at, vector_at
 from hatvee.groups.rn import Translation
 
@@ -188,7 +188,8 @@ def _product(*items: tuple[str, type[Group]]) -> type[Composite]:
         **{size: sum(getattr(G, size) for G in groups.values()) for size in ("dof", "param_size", "matrix_size")},
     }
     name = f"Product({', '.join(f'{name}={group!r}' for name, group in items)})"
-    return made_by(_product, items, Composite, name, **members)
+    description = ("Product", *((name, describe(group)) for name, group in items))
+    return made_by(description, Composite, name, **members)
 
 
 def _attribute(group: type[Group], place: slice) -> Any:

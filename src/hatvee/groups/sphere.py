@@ -73,4 +73,4 @@ def Sphere(n: int) -> type[Direction]:
     2
     """
     n = dimension(n, 2, "Sphere")
-    return made_by(Sphere, (n,), Direction, f"Sphere({n})", dof=n - 1, param_size=n)
+    return made_by(("Sphere", n), Direction, f"Sphere({n})", dof=n - 1, param_size=n)

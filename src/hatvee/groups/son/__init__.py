@@ -39,7 +39,7 @@ def SO(n: int) -> type[Rotation]:
     if n <= 3:
         return SO2 if n == 2 else SO3
     sizes = {"dof": n * (n - 1) // 2, "param_size": n * n, "matrix_size": n, "point_size": n}
-    return made_by(SO, (n,), Rotation4 if n == 4 else RotationN, f"SO({n})", **sizes)
+    return made_by(("SO", n), Rotation4 if n == 4 else RotationN, f"SO({n})", **sizes)
 
 
 def SE(n: int) -> type[Rigid]:
@@ -51,7 +51,7 @@ def SE(n: int) -> type[Rigid]:
     n = _checked(n, "SE")
     if n <= 3:
         return SE2 if n == 2 else SE3
-    return made_by(SE, (n,), RigidN, f"SE({n})", _linear_group=SO(n))
+    return made_by(("SE", n), RigidN, f"SE({n})", _linear_group=SO(n))
 
 
 def _checked(n: int, name: str) -> int:
