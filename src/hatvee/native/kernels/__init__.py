@@ -11,42 +11,26 @@ check nothing either: the Python function beside each kernel gives it buffers of
 from __future__ import annotations
 
 import ctypes
-import hashlib
-import os
-import sys
 from collections.abc import Callable, Hashable, Iterable
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from hatvee import threads
 from hatvee.native import machine
+from hatvee.native.kernels.fingerprint import fingerprint
+from hatvee.native.kernels.language import Constant, Pointer, inline, operation
 
-Pointer = Any  # an array, or within a kernel the address of its first entry
+__all__ = ["Constant", "Flat", "Pointer", "inline", "kernel", "operation"]
+
 T = TypeVar("T", bound=tuple[Any, ...])
 
 # Numba's convention: the result goes through the first argument, and the second would take an exception.
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.POINTER(ctypes.c_int64), ctypes.c_void_p, ctypes.py_object)
 
 
-class step:
-    """A part of a kernel, compiled into it."""
-
-    def __init__(self, function: Callable[..., Any]):
-        self.function = function
-
-    def __call__(self, *args: Any) -> Any:
-        raise TypeError(f"{self.function.__name__} runs only within a kernel")
-
-
-class operation(step):
-    """A step that is a function of an LLVM builder and of values. Integers have 64 bits, and may be constants."""
-
-
-class Constant(int):
-    """An argument that is compiled in. Only operations can read it."""
+step = inline
 
 
 class Flat(Generic[T]):
@@ -99,13 +83,5 @@ class kernel:
 
             return translate(self.function, kinds, tiles())
 
-        key = repr((self.function.__module__, self.function.__name__, kinds, sources(), sys.version))
+        key = fingerprint(inline(self.function), kinds)
         return _Entry(*machine.load(key, ["entry"], tiles(), source))
-
-
-@cache
-def sources() -> str:
-    """A kernel holds constants and steps from any file of the package. Without the files, no kept code is trusted."""
-    package = Path(__file__).parents[2]
-    files = sorted([*package.glob("native/kernels/*.py"), *package.glob("sparse/**/*.py")])
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files) or os.urandom(16)).hexdigest()

@@ -64,6 +64,7 @@ def _unpacker(whole: Any) -> Any:
     return intrinsic(lambda _, arrays: (whole(arrays), emit))
 
 
+@typeof_impl.register(operation)
 @typeof_impl.register(step)
 def _type_of_step(part: step, _: Any) -> Any:
     compiled, context = _compiled(part), cpu_target.typing_context

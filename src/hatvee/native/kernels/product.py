@@ -14,8 +14,9 @@ import numpy as np
 from llvmlite import ir
 
 from hatvee.native import machine
-from hatvee.native.kernels import Pointer, operation, sources, step
+from hatvee.native.kernels import Pointer, operation, step
 from hatvee.native.kernels.basics import DOUBLE, INT, PADDING, VOID, constant, counting, least
+from hatvee.native.kernels.fingerprint import toolchain
 from hatvee.native.kernels.simd import COLUMNS, LANES, VECTORS, Vectors, keep_rolled
 
 _ZEROS = np.zeros(PADDING)
@@ -168,4 +169,4 @@ def tiles() -> dict[str, int]:
         )
         return str(module)
 
-    return {"hatvee_tiles": machine.load(f"tiles {sources()}", ["hatvee_tiles"], {}, source)[0]}
+    return {"hatvee_tiles": machine.load(f"tiles {toolchain()}", ["hatvee_tiles"], {}, source)[0]}

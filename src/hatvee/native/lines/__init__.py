@@ -24,7 +24,7 @@ from hatvee.native.lines.grid import Grid
 from hatvee.native.lines.loop import loop
 from hatvee.native.lines.objects import symbols
 
-__all__ = ["Kernel", "Signature"]
+__all__ = ["CompiledLine", "Kernel", "Signature"]
 
 _THREAD_WORK = 4_000_000  # operations that repay waking a thread: about 0.1 ms
 _SHORT_LINE = 600  # operations; a longer line hides its own waits, and is slow to compile
@@ -43,7 +43,7 @@ def _interleaved(line: Line, signature: Signature) -> int:
     return 4 if sum(map(math.prod, moved)) <= 12 else 2  # more would not fit the registers
 
 
-class Kernel:
+class CompiledLine:
     """A compiled line."""
 
     def __init__(self, line: Line, signature: Signature):
@@ -117,3 +117,6 @@ class Kernel:
         shapes, table = self.signature.inputs + self.signature.outputs, struct.Struct(f"{len(arrays)}q")
         strides = (x.strides[0] if x.ndim > len(shape) else 0 for x, shape in zip(arrays, shapes, strict=True))
         return table.pack(*map(address, arrays)), table.pack(*strides)
+
+
+Kernel = CompiledLine
