@@ -1,40 +1,23 @@
-"""The command `hatvee`. Results go to standard output, and progress and errors to standard error."""
+"""`hatvee solve`: optimise a pose graph."""
 
 from __future__ import annotations
 
-import atexit
-import gc
-import io
 import json
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import click
 
-from hatvee import compiling
-from hatvee.errors import HatveeError
-from hatvee.formats import inert, refusal
-from hatvee.formats.picture import picture_format, write_picture
+from hatvee.cli import reporting
+from hatvee.formats import inert
+from hatvee.formats.picture import write_picture
 from hatvee.formats.text import counted
 from hatvee.posegraph import PoseGraph, PoseGraphResult
 
-SOLVED, NOT_CONVERGED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
-
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="hatvee")
-def main() -> None:
-    """Optimise rotations and poses."""
-    # Start-up makes many objects and no garbage, and searching them takes much of a short run.
-    gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
-
-
-@main.command()
+@click.command()
 @click.argument("source", metavar="IN")
 @click.option("-o", "--output", metavar="OUT", help="Write the solved graph here, as a g2o file.")
 @click.option(
@@ -69,9 +52,12 @@ def solve(
     """
     if drop_outliers and not (options["robust"] and output is not None):
         raise click.UsageError("--drop-outliers needs --robust and -o")
-    with _errors_as_messages():
-        _check_destinations(source, output, plot)
-        with _progress() as show:
+    with reporting.errors_as_messages():
+        if output is not None:
+            reporting.check_destination(output)
+        if plot is not None:
+            reporting.check_picture(plot, [source, output])
+        with reporting.progress() as show:
             graph = PoseGraph.read(source, objective, repair=repair, ignore=ignore)
             show("Solving")
             start = time.perf_counter()
@@ -89,55 +75,13 @@ def solve(
             click.echo(json.dumps(facts))
         else:
             _print_summary(facts, [path for path in (output, plot) if path is not None])
-    sys.exit(SOLVED if result.converged else NOT_CONVERGED)
-
-
-@contextmanager
-def _errors_as_messages() -> Iterator[None]:
-    try:
-        yield
-    except (HatveeError, MemoryError, OSError) as error:
-        click.echo(f"Error: {str(error) or 'there is not enough memory'}", err=True)
-        sys.exit(BAD_INPUT)
-    except KeyboardInterrupt:
-        click.echo("Interrupted.", err=True)
-        sys.exit(INTERRUPTED)
-
-
-def _check_destinations(source: str, output: str | None, plot: str | None) -> None:
-    """Refuse before the solve, and before any file is touched, what would fail or do harm after it."""
-    for path in (output, plot):
-        if path is not None and (os.path.isdir(path or ".") or not os.path.isdir(os.path.dirname(path) or ".")):
-            raise refusal(path, None, "cannot be written: it must name a file in a folder that exists")
-    if plot is not None:
-        picture_format(plot)
-        if os.path.realpath(plot) in [os.path.realpath(path) for path in (source, output) if path]:
-            raise refusal(plot, None, "is the graph's own file; the picture needs another name")
+    sys.exit(reporting.DONE if result.converged else reporting.NOT_CONVERGED)
 
 
 def _draw(result: PoseGraphResult, title: str, path: str) -> None:
     from hatvee.plot import solve_figure
 
     write_picture(path, solve_figure(result, title))
-
-
-@contextmanager
-def _progress() -> Iterator[Callable[[str], None]]:
-    """Gives a function that sets the live line, which only a terminal gets."""
-
-    def say_once() -> None:
-        compiling.listeners.remove(say_once)
-        print("Compiling for this processor. Later runs reuse the code and start sooner.", file=sys.stderr)
-
-    compiling.listeners.append(say_once)
-    if not sys.stderr.isatty():
-        yield lambda text: None
-        return
-
-    from rich.console import Console
-
-    with Console(stderr=True).status("Reading") as status:
-        yield status.update
 
 
 def _facts(result: PoseGraphResult, seconds: float, robust: bool) -> dict[str, Any]:
@@ -168,7 +112,6 @@ def _facts(result: PoseGraphResult, seconds: float, robust: bool) -> dict[str, A
 
 
 def _print_summary(facts: dict[str, Any], written: list[str]) -> None:
-    from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
@@ -194,6 +137,4 @@ def _print_summary(facts: dict[str, Any], written: list[str]) -> None:
         row("Note", note)
     for path in written:
         row("Wrote", inert(path, 500))
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may not fit the terminal's encoding
-    Console().print(table)
+    reporting.print_rich(table)
