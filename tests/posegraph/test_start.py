@@ -10,8 +10,9 @@ from examples.make_graph import simulate
 from hatvee import SE2, SE3, SE23, SO2, Sim3
 from hatvee.posegraph.forest import compose_along_forest, lowest_in_part, spanning_edges
 from hatvee.posegraph.guess import guesses
-from hatvee.posegraph.network import GraphProblem, State
+from hatvee.posegraph.network import State
 from hatvee.posegraph.objectives import straight_step
+from hatvee.posegraph.problem import GraphProblem
 
 
 @pytest.mark.parametrize("edges", [0, 60, 150, 600])

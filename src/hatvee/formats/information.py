@@ -8,6 +8,8 @@ ROUNDING = 1e-4  # at a unit diagonal, eigenvalues down to minus this are the ro
 NEGLIGIBLE = 1e-13  # and down to minus this they are the rounding of float64 itself, and are left alone
 BLOCK = 4096  # matrices at a time, to stay in the cache
 
+_PER_HALF_ANGLE = np.outer([1.0, 1, 1, 2, 2, 2], [1.0, 1, 1, 2, 2, 2])
+
 
 def clean_information(information: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return symmetric matrices `(n, m, m)` with rounding removed, and a mask of those that are indefinite.
@@ -28,9 +30,9 @@ def clean_information(information: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         scale = _scale(information[rounded].T).T
         outer = scale[:, :, None] * scale[:, None, :]
         eigenvalues, vectors = np.linalg.eigh(information[rounded] / outer)
-        clipped = (vectors * np.maximum(eigenvalues, 0)[:, None, :]) @ vectors.mT
+        clipped = (vectors * np.maximum(eigenvalues, 0)[:, None, :]) @ vectors.swapaxes(1, 2)
         information = information.copy()
-        information[rounded] = (clipped + clipped.mT) / 2 * outer
+        information[rounded] = (clipped + clipped.swapaxes(1, 2)) / 2 * outer
     return information, indefinite
 
 
@@ -69,8 +71,12 @@ def to_g2o_units(information: np.ndarray) -> np.ndarray:
     >>> to_g2o_units(np.eye(6) / 0.1**2).diagonal()
     array([100., 100., 100., 400., 400., 400.])
     """
-    scale = np.array([1.0, 1.0, 1.0, 2.0, 2.0, 2.0])
-    return information * np.outer(scale, scale)
+    return information * _PER_HALF_ANGLE
+
+
+def from_g2o_units(information: np.ndarray) -> np.ndarray:
+    """The inverse of `to_g2o_units`."""
+    return information / _PER_HALF_ANGLE
 
 
 def from_upper(upper: np.ndarray, size: int) -> np.ndarray:

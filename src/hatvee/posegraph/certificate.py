@@ -10,8 +10,9 @@ import numpy as np
 
 from hatvee.errors import InputError
 from hatvee.posegraph.guess import with_rotations
-from hatvee.posegraph.network import GraphProblem, Network, State
+from hatvee.posegraph.network import Network, State
 from hatvee.posegraph.objectives import edge, log_error, rotation, translation_size
+from hatvee.posegraph.problem import GraphProblem
 from hatvee.posegraph.relaxation import Relaxation
 
 GAP = 1e-4  # the part of the cost within which the gap counts as closed

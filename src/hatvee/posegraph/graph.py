@@ -18,7 +18,7 @@ from hatvee.posegraph.arguments import id_batches, information, rows
 from hatvee.posegraph.certificate import Certificate, check
 from hatvee.posegraph.ids import IdSet, places, read_ids, repeated
 from hatvee.posegraph.network import Measurements, Network, State, joined, unrepeated
-from hatvee.posegraph.objectives import ERRORS, has_chordal, translation_size
+from hatvee.posegraph.objectives import OBJECTIVES, has_chordal, translation_size
 from hatvee.posegraph.result import G, PoseGraphResult
 from hatvee.posegraph.solving import Solve
 from hatvee.posegraph.start import filled
@@ -260,8 +260,8 @@ class PoseGraph(Generic[G]):
 
 
 def _check_objective(objective: Any) -> None:
-    if not isinstance(objective, str) or objective not in ERRORS:
-        raise InputError(f"the objective is {objective!r:.80}; it must be one of {', '.join(ERRORS)}")
+    if not isinstance(objective, str) or objective not in OBJECTIVES:
+        raise InputError(f"the objective is {objective!r:.80}; it must be one of {', '.join(OBJECTIVES)}")
 
 
 def _refuse_clashes(ids: np.ndarray, others: IdSet) -> None:

@@ -17,7 +17,8 @@ from hatvee.motion import Trajectory
 from hatvee.posegraph.certificate import Certificate
 from hatvee.posegraph.files import Source
 from hatvee.posegraph.ids import places, read_ids
-from hatvee.posegraph.network import GraphProblem, Network, State, join
+from hatvee.posegraph.network import Network, State, join
+from hatvee.posegraph.problem import GraphProblem
 from hatvee.solver import Solution
 
 G = TypeVar("G", bound=Group)

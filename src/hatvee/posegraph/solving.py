@@ -13,8 +13,9 @@ from hatvee.posegraph.certificate import Certificate, climb, other_starts
 from hatvee.posegraph.files import Source
 from hatvee.posegraph.gauge import returned_to_start
 from hatvee.posegraph.guess import guesses
-from hatvee.posegraph.network import GraphProblem, Network, State
+from hatvee.posegraph.network import Network, State
 from hatvee.posegraph.objectives import chordal_weights, has_chordal, loop_error
+from hatvee.posegraph.problem import GraphProblem
 from hatvee.posegraph.result import PoseGraphResult, Setting
 from hatvee.posegraph.robust import consistent_edges
 from hatvee.solver import Solution

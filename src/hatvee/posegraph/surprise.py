@@ -14,8 +14,9 @@ import numpy as np
 
 from hatvee.formats.information import diagonal_blocks, to_g2o_units
 from hatvee.posegraph.guess import guesses
-from hatvee.posegraph.network import GraphProblem, Network, State
+from hatvee.posegraph.network import Network, State
 from hatvee.posegraph.objectives import translation_size
+from hatvee.posegraph.problem import GraphProblem
 from hatvee.sparse import Structure
 
 DRAWS = 16  # of simulated noise, and two more for each degree of freedom

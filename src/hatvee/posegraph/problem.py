@@ -1,0 +1,95 @@
+"""The adapter from a network to `Problem`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hatvee.groups.affine import Affine
+from hatvee.posegraph.network import ENDS, Loss, Measurements, Network, State
+from hatvee.posegraph.objectives import straight_step
+from hatvee.solver import Problem, Solution, Term, Variable
+
+
+class GraphProblem:
+    """A network as a `Problem` that starts at `state`. The nodes of the mask `held` are fixed.
+
+    `terms` has one term for each batch of measurements, in their order, and one more for each further loss in a batch.
+    """
+
+    def __init__(self, network: Network, state: State, held: np.ndarray | None = None):
+        self._network = network
+        self._start = state
+        retractions: Any = {network.group: straight_step} if issubclass(network.group, Affine) else {}
+        self.problem = Problem(retractions)
+        self.poses: Variable = self.problem.variable(state.poses, name="poses")
+        self.points: Variable | None = None
+        if len(state.points):
+            self.points = self.problem.variable(state.points, name="landmarks")
+
+        held = network.held if held is None else held
+        self.problem.fix(self.poses[held[: len(network.ids)]])
+        if self.points is not None:
+            self.problem.fix(self.points[held[len(network.ids) :]])
+
+        self.terms: list[Term] = []
+        for m, nodes in zip(network.measurements, network.nodes, strict=True):
+            self._add_batch(m, nodes)
+
+    def _add_batch(self, m: Measurements, nodes: Sequence[np.ndarray]) -> None:
+        weights = None
+        if self._network.objective == "chordal":
+            weights = self._network.without_losses().chordal_weights()
+        if m.loss is None:
+            self._add_term(m, nodes, weights, None)
+            return
+        losses = (None, *self._network.losses)
+        for number in np.unique(m.loss):
+            rows = np.flatnonzero(m.loss == number)
+            own_weights = None if weights is None else weights[rows]
+            self._add_term(m.chosen(rows), [end[rows] for end in nodes], own_weights, losses[number])
+
+    def _add_term(
+        self, m: Measurements, nodes: Sequence[np.ndarray], chordal_weights: np.ndarray | None, loss: Loss | None
+    ) -> None:
+        noise: dict[str, Any] = {"information": m.information}
+        if chordal_weights is not None:
+            noise = {"sigma": (1 / np.sqrt(chordal_weights)).repeat(m.value.point_size, axis=1)}
+        residual, data = self._network.residual(m)
+        ends = map(self.variables, ENDS[m.kind], nodes)
+        self.terms.append(self.problem.add(residual, *ends, *data, loss=loss, **noise))
+
+    def variables(self, role: str, nodes: np.ndarray) -> Variable:
+        """The variables of these nodes, which all have one role: "pose" or "landmark"."""
+        if role == "landmark" and self.points is not None:
+            return self.points[nodes - len(self._network.ids)]
+        return self.poses[nodes]
+
+    def values(self, state: State) -> dict[Variable, Any]:
+        """A state as `Problem` takes it."""
+        if self.points is None:
+            return {self.poses: state.poses}
+        return {self.poses: state.poses, self.points: state.points}
+
+    def state(self, solution: Solution) -> State:
+        points = self._start.points if self.points is None else solution[self.points]
+        return State(solution[self.poses], points)
+
+    def solve(self, state: State, **options: Any) -> Solution:
+        return self.problem.solve(self.values(state), **options)
+
+    def cost(self, state: State) -> float:
+        return self.at(state).cost
+
+    def at_start(self) -> Solution:
+        """The cost, residuals and covariances at the state that this was made with."""
+        return self.problem.solve(max_iterations=0)
+
+    def at(self, state: State) -> Solution:
+        return self.solve(state, max_iterations=0)
+
+    def lowest(self, states: Sequence[State]) -> State:
+        """The first of those that cost least."""
+        return states[0] if len(states) == 1 else min(states, key=self.cost)
