@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
+from hatvee.formats.compression import packing
 from hatvee.formats.text import FilePath, refusal
 
 
@@ -61,7 +62,7 @@ def _mode(path: FilePath) -> int:
 
 
 def write_text(path: FilePath, *parts: Iterable[str]) -> None:
-    """Write each part's blocks of text in turn, atomically."""
-    with atomic_write(path) as file:
+    """Write each part's blocks of text in turn, atomically, and compressed if the name ends so."""
+    with atomic_write(path) as raw, packing(raw, path) as file:
         for part in parts:
             file.writelines(block.encode("utf-8", "surrogateescape") for block in part)

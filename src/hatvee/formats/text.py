@@ -1,14 +1,20 @@
 """Lines of text to arrays of numbers, with errors that name the file, the line and the cause."""
 
+import io
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import compress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hatvee.errors import InputError, LimitError, every
+from hatvee.errors import HatveeError, InputError, LimitError, every
+from hatvee.formats.compression import open_bytes
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 FilePath = str | os.PathLike[str]
 
@@ -45,12 +51,12 @@ def refusal(path: FilePath, line: int | None, cause: str) -> InputError:
     return InputError(f"{_place(path, line)}: {cause}")
 
 
-def _load(lines: Sequence[str], dtype: Any, delimiter: str | None = None) -> np.ndarray:
+def _load(lines: Sequence[str], dtype: "DTypeLike", delimiter: str | None = None) -> np.ndarray:
     """The one parser of numbers. It raises ValueError, and gives a row for each line that is not blank."""
     return np.loadtxt(lines, dtype, comments=None, delimiter=delimiter, ndmin=1)
 
 
-def is_number(field: str, dtype: Any = float) -> bool:
+def is_number(field: str, dtype: "DTypeLike" = float) -> bool:
     try:
         return bool(field.strip()) and _load([field], dtype).size == 1
     except ValueError:
@@ -64,6 +70,7 @@ class Lines:
     path: FilePath
     text: list[str]
     numbers: np.ndarray
+    unfinished: bool = False  # they come from the last block of a file that does not end in a newline
 
     def __len__(self) -> int:
         return len(self.text)
@@ -71,7 +78,7 @@ class Lines:
     def __getitem__(self, rows: slice | np.ndarray) -> "Lines":
         """The lines that a slice or a boolean mask selects."""
         text = self.text[rows] if isinstance(rows, slice) else list(compress(self.text, rows.tolist()))
-        return Lines(self.path, text, self.numbers[rows])
+        return Lines(self.path, text, self.numbers[rows], self.unfinished)
 
     def refusal(self, row: int | np.integer, cause: str) -> InputError:
         return refusal(self.path, self.numbers[row], cause)
@@ -80,11 +87,12 @@ class Lines:
         """The lines up to any `#`, and the comments with their line numbers."""
         if "#" not in "".join(self.text):
             return self, []
-        text, comments = self.text.copy(), []
+        text = self.text.copy()
+        comments = []
         for row in [row for row, line in enumerate(text) if "#" in line]:
             text[row], mark, comment = text[row].partition("#")
             comments.append((self.numbers[row], mark + comment))
-        return Lines(self.path, text, self.numbers), comments
+        return Lines(self.path, text, self.numbers, self.unfinished), comments
 
     def not_blank(self) -> "Lines":
         if all(map(str.strip, self.text)):
@@ -97,27 +105,40 @@ class Lines:
         numbers = np.repeat(self.numbers, np.fromiter(map(len, rows), int, len(rows)))
         return Lines(self.path, [field for row in rows for field in row], numbers)
 
+    def records(self, dtype: np.dtype, delimiter: str | None = None) -> np.ndarray | None:
+        """A record for each line, if every line has the fields of `dtype`."""
+        try:
+            table = _load(self.text, dtype, delimiter) if any(map(str.strip, self.text)) else np.empty(0, dtype)
+        except ValueError:
+            return None
+        return table if len(table) == len(self) else None
+
+    def first_failure(self, passes: Callable[["Lines"], object]) -> int:
+        """The first row to fail a test that these lines fail as a whole. It is found by bisection."""
+        low, high = 0, len(self)
+        while high - low > 1:
+            middle = (low + high) // 2
+            if passes(self[low:middle]):
+                low = middle
+            else:
+                high = middle
+        return low
+
     def attempt(
         self, *, tagged: bool = False, ids: int = 0, values: int = 0, delimiter: str | None = None
     ) -> tuple[np.ndarray, np.ndarray] | None:
         """Read lines of an optional tag, then `ids` whole numbers, then `values` finite numbers, if all are such."""
         dtype = np.dtype([("tag", "S1", (int(tagged),)), ("ids", "u8", (ids,)), ("values", "f8", (values,))])
-        try:
-            table = _load(self.text, dtype, delimiter) if any(map(str.strip, self.text)) else np.empty(0, dtype)
-        except ValueError:
+        table = self.records(dtype, delimiter)
+        if table is None or not every(np.isfinite(table["values"])):
             return None
-        is_whole = len(table) == len(self) and every(np.isfinite(table["values"]))
-        return (table["ids"], table["values"]) if is_whole else None
+        return table["ids"], table["values"]
 
     def parse(self, rule: str, **fields: Any) -> tuple[np.ndarray, np.ndarray]:
         """As `attempt`, but refuse the first bad line. `rule` says in words what a line must hold."""
         if parsed := self.attempt(**fields):
             return parsed
-        low, high = 0, len(self)
-        while high - low > 1:
-            middle = (low + high) // 2
-            low, high = (middle, high) if self[low:middle].attempt(**fields) else (low, middle)
-        raise self.fault(low, rule, **fields)
+        raise self.fault(self.first_failure(lambda lines: lines.attempt(**fields)), rule, **fields)
 
     def fault(
         self, row: int, rule: str, *, tagged: bool = False, ids: int = 0, values: int = 0, delimiter: str | None = None
@@ -125,16 +146,23 @@ class Lines:
         """The error that says why one line cannot be parsed."""
         fields = self.text[row].split(delimiter)[tagged:]
         for position, field in enumerate(fields[: ids + values]):
-            if cause := _field_fault(field.strip(), position < ids):
+            if cause := field_fault(field.strip(), position < ids):
                 return self.refusal(row, cause)
-        is_long = len(fields) > ids + values
-        may_be_split = is_long and delimiter == "," and not all("." in field for field in fields[1:])
-        hint = " (a decimal comma would split one in two)" if may_be_split else ""
-        length = f"too {'long' if is_long else 'short'}, with {counted(len(fields), 'number')}"
-        return self.refusal(row, f"the line is {length}{hint}; {rule}")
+        return self.refusal(row, f"{length_fault(fields, ids + values, delimiter)}; {rule}")
 
 
-def _field_fault(field: str, is_id: bool) -> str | None:
+def length_fault(fields: list[str], expected: int, delimiter: str | None) -> str:
+    """In words, that a line has too many fields or too few."""
+    count = counted(len(fields), "number")
+    if len(fields) <= expected:
+        return f"the line is too short, with {count}"
+    if delimiter == "," and not all("." in field for field in fields[1:]):
+        return f"the line is too long, with {count} (a decimal comma would split one in two)"
+    return f"the line is too long, with {count}"
+
+
+def field_fault(field: str, is_id: bool = False) -> str | None:
+    """In words, why a field is not a finite number or an id, or None if it is one."""
     shown = f"'{inert(field)}'"
     if not field:
         return "a field is empty"
@@ -147,26 +175,38 @@ def _field_fault(field: str, is_id: bool) -> str | None:
     return None if np.isfinite(_load([field], float)[0]) else f"{shown} is not a finite number"
 
 
+@contextmanager
+def reading(path: FilePath) -> Iterator[None]:
+    """Turn a failure to get at a file's content into an InputError that names the file.
+
+    Decompressors and the readers of bags meet damage with errors of many types, so all are caught.
+    """
+    try:
+        yield
+    except (HatveeError, MemoryError):
+        raise
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        raise refusal(path, None, f"cannot be read: {inert(cause, 300)}") from error
+
+
 def read_lines(path: FilePath) -> Iterator[Lines]:
     """Yield a file in blocks of whole lines, so that its text is never all in memory."""
+    path = os.fspath(path)
     first = 1
-    try:
-        with open(os.fspath(path), encoding="utf-8-sig", errors="surrogateescape") as file:
-            is_full = True
-            while is_full and (block := file.read(BLOCK)):
-                if is_full := len(block) == BLOCK:
-                    block += file.readline(MAX_LINE + 1)
-                text = block.split("\n")
-                if not text[-1]:
-                    text.pop()
-                if len(text[-1]) > MAX_LINE:  # the others lie within the first read
-                    where = _place(path, first + len(text) - 1)
-                    raise LimitError(f"{where}: the line is longer than the limit of {MAX_LINE:,} characters")
-                if "\0" in block:
-                    line = first + block.count("\n", 0, block.index("\0"))
-                    cause = "a NUL byte: the file is binary, compressed or UTF-16, and must be UTF-8 text"
-                    raise refusal(path, line, cause)
-                yield Lines(path, text, np.arange(first, first + len(text)))
-                first += len(text)
-    except OSError as error:
-        raise refusal(path, None, f"cannot be read: {error.strerror}") from error
+    with reading(path), io.TextIOWrapper(open_bytes(path), "utf-8-sig", "surrogateescape") as file:
+        is_full = True
+        while is_full and (block := file.read(BLOCK)):
+            is_full = len(block) == BLOCK
+            if is_full:
+                block += file.readline(MAX_LINE + 1)
+            text = block.removesuffix("\n").split("\n")
+            if len(text[-1]) > MAX_LINE:  # the other lines lie within the first read
+                where = _place(path, first + len(text) - 1)
+                raise LimitError(f"{where}: the line is longer than the limit of {MAX_LINE:,} characters")
+            if "\0" in block:
+                line = first + block.count("\n", 0, block.index("\0"))
+                cause = "the file is binary, UTF-16, or compressed without a name that ends in .gz, .bz2 or .xz"
+                raise refusal(path, line, f"a NUL byte: {cause}; it must be UTF-8 text")
+            yield Lines(path, text, np.arange(first, first + len(text)), unfinished=not block.endswith("\n"))
+            first += len(text)
