@@ -41,11 +41,26 @@ class LimitError(HatveeError, MemoryError):
 
 
 class SingularError(HatveeError, ArithmeticError):
-    """A covariance was asked of a problem that leaves some directions free.
+    """A covariance was asked of a variable that a free direction moves.
 
     >>> issubclass(hv.SingularError, ArithmeticError)
     True
     """
+
+    directions: int
+    """The number of free directions in the whole problem."""
+    free: dict[str, np.ndarray]
+    """By the name of a variable, the flat positions of those that they move."""
+    soft: bool
+    """Whether the terms do hold such a direction, but too softly for float64 to resolve."""
+
+    def __init__(
+        self, message: str, directions: int = 0, free: dict[str, np.ndarray] | None = None, soft: bool = False
+    ):
+        super().__init__(message)
+        self.directions = directions
+        self.free = free or {}
+        self.soft = soft
 
 
 # Checks on a batch, and the parts of a message about one of its items

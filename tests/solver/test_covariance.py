@@ -118,4 +118,4 @@ def test_a_large_singular_problem_names_only_what_is_free(rng):
     problem.add(between, poses[i], poses[i + 1], X[i].between(X[i + 1]))
     problem.fix(poses[0])
     with pytest.raises(hv.SingularError, match=r"4 directions.* move poses\[200\], .* 94 more of poses, scale\."):
-        problem.solve().joint(poses[1], poses[2])
+        problem.solve().joint(poses[1], poses[250])

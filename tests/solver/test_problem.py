@@ -1,7 +1,5 @@
 """Variables, terms and noise, against linear algebra and SciPy."""
 
-import gc
-import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +9,6 @@ from scipy.optimize import least_squares
 import hatvee as hv
 from hatvee import SE2, SE3, SO3
 from hatvee.native import machine
-from hatvee.solver.terms import KEPT
 
 
 def between(a, b, z):
@@ -153,20 +150,13 @@ def test_a_jit_residual_is_checked_for_each_shape_and_sees_new_data():
             solve(np.zeros((5, 2)), np.full((4, 2), value))
 
 
-def test_a_jit_residual_is_recorded_once_for_a_name_and_not_kept_for_every_name():
-    error = hv.jit(difference)
-
-    def recording(name, rows=1):
-        problem = hv.Problem()
-        term = problem.add(error, problem.variable(np.zeros((rows, 1, 7))), np.ones(7), name=name)
-        return problem._terms[term].residual
-
-    assert recording("first") is recording("first", rows=5)
-    first = weakref.ref(recording("first"))
-    for k in range(KEPT):
-        recording(f"frame {k}")
-    gc.collect()
-    assert first() is None
+def test_a_jit_residual_is_traced_once_for_terms_of_any_length():
+    traces = []
+    error = hv.jit(lambda x, z: traces.append(1) or x - z)
+    problem = hv.Problem()
+    for rows in 1, 5, 2:
+        problem.add(error, problem.variable(np.zeros((rows, 1, 7))), np.ones(7))
+    assert len(traces) == 1
 
 
 def test_an_earlier_solution_starts_only_the_variables_that_it_has():

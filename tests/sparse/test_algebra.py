@@ -65,7 +65,7 @@ CASES = [
 def test_matches_dense_algebra(n, choices, seed):
     rng = np.random.default_rng(seed)
     H, A, gradient = random_problem(rng, n, choices)
-    structure, size = H.structure, len(A)
+    structure, size = H.pattern, len(A)
     close(H @ np.eye(size), A)
     close(H.diagonal(), A.diagonal())
     close(H.gradient, gradient)
@@ -142,7 +142,7 @@ def test_blocks_that_nothing_touches_are_free(n):
     factor = H.cholesky()
     assert factor.factorize() == (n == 0)
     assert factor.factorize(freeze=True)
-    assert factor.frozen.tolist() == factor.free_blocks().tolist() == list(range(n))
+    assert factor.frozen.tolist() == list(range(n))
     close(factor.null_space(), np.eye(n))
     close(factor.solve(np.ones(n)), np.zeros(n))
 

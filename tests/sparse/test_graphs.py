@@ -7,8 +7,8 @@ import pytest
 import scipy.sparse
 from scipy.sparse.linalg import splu
 
-from hatvee.errors import LimitError
-from hatvee.sparse import Structure
+from hatvee.errors import InputError, LimitError
+from hatvee.sparse import Pattern, Structure
 from hatvee.sparse.graph import indices
 
 
@@ -53,7 +53,6 @@ def test_a_free_gauge_is_three_directions_in_any_unit(rng, edges, unit):
     assert len(factor.frozen) == 0
     assert factor.factorize(freeze=True)
     assert len(factor.frozen) == 3
-    assert len(factor.free_blocks()) == n
 
     # The basis spans the rigid motions: every pose turns alike, and moves as the turn says.
     for motion in factor.null_space().T.reshape(3, n, 3):
@@ -74,7 +73,8 @@ def test_only_the_loose_part_is_free(rng, n):
     factor = H.cholesky()
     assert factor.factorize(fixed=np.arange(6 * n + 3) < 3, freeze=True)
     assert len(factor.frozen) == 6
-    assert factor.free_blocks().tolist() == list(range(n, 2 * n + 1))
+    moved = abs(factor.null_space()).reshape(2 * n + 1, -1).max(axis=1) > 0
+    assert np.flatnonzero(moved).tolist() == list(range(n, 2 * n + 1))
 
 
 @pytest.mark.parametrize("side", [4, 30])
@@ -102,7 +102,7 @@ def assert_fill_like_superlu(edges):
     A = scipy.sparse.coo_array((np.ones(len(edges)), edges.T), (n, n)).tocsc()
     A = (A + A.T + n * scipy.sparse.eye_array(n)).tocsc()
     options = {"diag_pivot_thresh": 0, "relax": 1, "options": {"SymmetricMode": True}}
-    order = Structure(np.ones(n, int), [edges]).layout.analysis.order
+    order = Structure(np.ones(n, int), [edges]).analysis.order
     assert splu(A[order][:, order], "NATURAL", **options).L.nnz < 1.1 * splu(A, "MMD_AT_PLUS_A", **options).L.nnz
 
 
@@ -122,7 +122,7 @@ def test_a_hub_goes_last(rng, rim):
     n = 50_000
     spokes = np.c_[np.zeros(n, int), 1 : n + 1]
     H = random_matrix(rng, np.concatenate([spokes, 1 + chain(n)]) if rim else spokes, 2)
-    assert stored(H.structure) < 24 * n
+    assert stored(H.pattern) < 24 * n
     factor = H.cholesky()
     assert factor.factorize(1.0)
     x = factor.solve(H.gradient)
@@ -134,20 +134,34 @@ def test_points_go_before_cameras(rng):
     seen = (rng.integers(cameras - 3, size=(points, 1)) + np.arange(4)).ravel()
     rows = np.c_[seen, cameras + np.arange(points).repeat(4)]
     H = Structure([9] * cameras + [3] * points, [rows]).matrix()
-    assert H.structure.layout.analysis.panels >= points
-    assert stored(H.structure) < 1.1 * points * 3 * (3 + 4 * 9)
+    assert H.pattern.analysis.panels >= points
+    assert stored(H.pattern) < 1.1 * points * 3 * (3 + 4 * 9)
     H.add_rows(0, (9, 3), rng.normal(size=(len(rows), 2, 12)), rng.normal(size=(len(rows), 2)))
     factor = H.cholesky()
     assert factor.factorize()
     np.testing.assert_allclose(H @ factor.solve(H.gradient), H.gradient, atol=1e-10)
 
 
-def test_structures_on_one_graph_share_their_analysis():
+def test_an_analysis_is_shared_on_request_and_only_on_the_same_graph():
     edges = grid(20, 20)
     structure = Structure(np.full(400, 6), [edges])
-    assert structure.resized(2).layout.analysis is structure.layout.analysis
-    assert Structure(np.full(400, 3), [edges.astype(np.int32)]).layout.analysis is structure.layout.analysis
-    assert Structure(np.full(400, 6), [edges[1:]]).layout.analysis is not structure.layout.analysis
+    assert structure.resized(2).analysis is structure.analysis
+    assert Structure(np.full(400, 3), [edges.astype(np.int32)], like=structure).analysis is structure.analysis
+    for blocks, other in (400, edges[1:]), (400, edges[::-1]), (401, edges):
+        assert Structure(np.full(blocks, 6), [other], like=structure).analysis is not structure.analysis
+
+
+def test_a_pattern_grows_and_plans_no_factor():
+    n = 3000
+    everything = np.arange(n)[None]  # one clique, whose factor would take 144 terabytes
+    first = Pattern(np.full(n, 2000), [everything])
+    grown = first.extended([3], [everything[:0], [[0, n]]])
+    assert grown.size == first.size + 3 and len(first.groups) == 1
+    assert np.array_equal(grown.groups[0], everything) and grown.groups[1].tolist() == [[0, n]]
+    with pytest.raises(InputError, match="names block 3001"):
+        grown.extended([], [everything[:0], [[0, n + 1]]])
+    with pytest.raises(InputError, match="group 1 have 1 slots; it has 2"):
+        grown.extended([], [everything[:0], [[0]]])
 
 
 @pytest.mark.parametrize("edges", [grid(10, 10, 10), chain(30_000)], ids=len)
@@ -156,7 +170,7 @@ def test_any_number_of_threads_gives_the_same_bits(rng, monkeypatch, edges):
     for count in 1, 2, 5:
         monkeypatch.setenv("HATVEE_THREADS", str(count))
         factor = H.cholesky()
-        assert not factor.factorize(np.where(np.arange(H.structure.size) == 3000, -1e3, 1.0))
+        assert not factor.factorize(np.where(np.arange(H.pattern.size) == 3000, -1e3, 1.0))
         assert factor.factorize(1.0, freeze=True)
         results.append(factor.solve(H.gradient))
     assert all(np.array_equal(x, results[0]) for x in results)
@@ -193,25 +207,6 @@ def test_calls_from_several_threads_at_once():
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(solve, range(8)))
     assert all(np.array_equal(x, solve(0)) for x in results)
-
-
-@pytest.mark.parametrize("n", [10, 30_000])
-def test_an_unobserved_direction_is_not_blamed_on_a_soft_chain(rng, n):
-    """A landmark seen once by range, from the far end of a straight chain, can circle. Nothing else moves."""
-    H = Structure([3] * n + [2], [chain(n), [[n - 1, n]]]).matrix()
-    J = np.hstack([-np.eye(3), np.eye(3)])
-    J[1, 2] = -1
-    H.add_rows(0, (3, 3), np.tile(J, (n - 1, 1, 1)), np.zeros((n - 1, 3)))
-    H.add_rows(1, (3, 2), [[[-0.3, -0.7, 0.1, 0.3, 0.7]]], [[0.0]])
-    factor = H.cholesky()
-    assert factor.factorize(fixed=np.arange(3 * n + 2) < 3, freeze=True)
-    assert factor.free_blocks().tolist() == [n]
-
-
-def test_graphs_with_one_checksum_do_not_share_an_analysis(monkeypatch):
-    monkeypatch.setattr("zlib.crc32", lambda _: 0)
-    first = Structure(np.full(400, 2), [chain(400)])
-    assert Structure(np.full(400, 2), [chain(400)[::-1]]).layout.analysis is not first.layout.analysis
 
 
 def test_a_list_past_32_bits_is_refused():

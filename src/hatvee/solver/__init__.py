@@ -1,5 +1,7 @@
 """Least squares on manifolds: problems, noise, losses, Levenberg-Marquardt and covariances."""
 
+from hatvee.solver.linear_rows import LinearRows
+from hatvee.solver.linearization import Linearization
 from hatvee.solver.losses import Cauchy, GemanMcClure, Graduated, Huber, chi_square_quantile
 from hatvee.solver.problem import Problem
 from hatvee.solver.solution import Solution
@@ -11,6 +13,8 @@ __all__ = [
     "GemanMcClure",
     "Graduated",
     "Huber",
+    "LinearRows",
+    "Linearization",
     "Problem",
     "Solution",
     "Term",

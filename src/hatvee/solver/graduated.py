@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -108,14 +107,8 @@ class Graduation:
 
     def _weighted(self, weights: np.ndarray) -> LevenbergMarquardt:
         """A solve from here, with these weights for the graduated rows, end to end."""
-        parts = []
-        for rows in self.system.rows:
-            if rows.bounds is not None:
-                own, weights = weights[: rows.count], weights[rows.count :]
-                rows = replace(rows if own.all() else rows.chosen(own > 0), weights=own[own > 0])
-            parts.append(rows)
-        # The last solve is still alive here, so an unchanged structure is not analysed again.
-        system, damping = System(self.system.space, parts), self._solve.damping if self._solve else 0.0
+        system = self.system.reweighted(weights, like=self._solve.system if self._solve else None)
+        damping = self._solve.damping if self._solve else 0.0
         self._solve = LevenbergMarquardt(system, system.evaluate(self.point.values), self.tolerance, damping)
         return self._solve
 

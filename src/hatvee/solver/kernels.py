@@ -19,7 +19,7 @@ from hatvee.solver.variables import Kind
 SMALLEST_NORM = 1e-12  # where a loss's weight ρ'(r)/2r is taken in place of r = 0
 
 
-class Recording:
+class RecordedFunction:
     """A function's trace on arguments like these `examples`, each of which holds one element.
 
     Call `formula` on the arguments' arrays and then on the `captured` numbers.
@@ -40,8 +40,11 @@ class Recording:
             raise TraceError(f"{name} returned {kind.__name__}; it must return numbers, so {advice}")
         self.shape: Shape = shape
 
+    def __deepcopy__(self, memo: object) -> RecordedFunction:
+        return self  # it never changes
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Recording, self._recipe, {"captured": self.captured}
+        return RecordedFunction, self._recipe, {"captured": self.captured}
 
 
 class Kernels(NamedTuple):
@@ -73,8 +76,8 @@ def residual_kernels(residual: Formula, kinds: tuple[Kind, ...], root_shape: Sha
     return Kernels(*(Formula(f, *shapes, name=residual.name) for f in (residuals, square, linearized)))
 
 
-def record_loss(loss: Callable[..., Any], term: str) -> Recording:
-    recording = Recording(f"the loss of the term {term!r}", loss, [0.0])
+def record_loss(loss: Callable[..., Any], term: str) -> RecordedFunction:
+    recording = RecordedFunction(f"the loss of the term {term!r}", loss, [0.0])
     if recording.shape:
         raise TraceError(f"the loss of the term {term!r} returned shape {recording.shape}; it must be a number")
     return recording

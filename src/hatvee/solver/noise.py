@@ -5,17 +5,18 @@ A root is a vector, for all rows or for each. It holds the diagonal of R, or els
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NoReturn
 
 import numpy as np
 
+from hatvee import weights
 from hatvee.errors import InputError, first_index, place, shown
 from hatvee.expr import Shape
 from hatvee.runtime import Formula, as_array
-from hatvee.uncertainty.matrices import ROUNDING, UNROLLED, cholesky, whitener
-
-NEGLIGIBLE = 1e-13  # a pivot or an eigenvalue below this is zero, in a matrix scaled to a unit diagonal
+from hatvee.uncertainty.matrices import UNROLLED, cholesky, whitener
+from hatvee.weights import NEGLIGIBLE, is_symmetric
 
 
 def whiten(root: Any, x: Any) -> Any:
@@ -72,35 +73,29 @@ def _fits(shape: Shape, whole: Shape) -> bool:
 def _covariance_root(what: str, C: np.ndarray) -> np.ndarray:
     root, sound = _root_formula(_inverse_root, C.shape[-1])(C)
     if not sound.all():
-        _check_symmetric(what, C)
+        _check_rules(what, C, sound == 0, weights.RULES[:-1])
         _refuse(what, C, sound == 0, "it must be positive definite")
     return root
 
 
 def _information_root(what: str, W: np.ndarray) -> np.ndarray:
-    root, sound = _root_formula(semidefinite_root if W.shape[-1] <= UNROLLED else _definite_root, W.shape[-1])(W)
-    if sound.all():
-        return root
-    # Without pivoting, Cholesky cannot tell some semidefinite matrices from indefinite ones. Eigenvalues can.
-    _check_symmetric(what, W)
-    doubtful = np.array(sound == 0)
-    A = W[doubtful]
-    scale = np.sqrt(np.abs(A.diagonal(0, 1, 2)))
-    scale = np.maximum(scale, 1e-6 * scale.max(1, keepdims=True) + 1e-150)[:, None, :]
-    values, vectors = np.linalg.eigh((A + A.mT) / 2 / scale / scale.mT)
-    if values.min() < -ROUNDING:
-        doubtful[doubtful.copy()] = values[:, 0] < -ROUNDING
-        _refuse(what, W, doubtful, "it must be positive semidefinite")
-    roots = np.sqrt(np.where(values > NEGLIGIBLE, values, 0.0))
-    root[doubtful] = _upper(np.linalg.qr(roots[:, :, None] * vectors.mT * scale, mode="r"))
+    m = W.shape[-1]
+    root, sound = _root_formula(semidefinite_root if m <= UNROLLED else _definite_root, m)(W)
+    if not sound.all():
+        # Without pivoting, Cholesky cannot tell some semidefinite matrices from indefinite ones. Eigenvalues can.
+        doubtful = np.asarray(sound == 0)
+        _check_rules(what, W, doubtful, weights.RULES)
+        root[doubtful] = _upper(np.linalg.qr(weights.eigen_root(W[doubtful]), mode="r"))
     return root
 
 
-def _check_symmetric(what: str, A: np.ndarray) -> None:
-    if not np.isfinite(A).all():
-        _refuse(what, A, ~np.isfinite(A).all((-2, -1)), "it must be finite")
-    if not (symmetric := _symmetry_formula(A.shape[-1])(A)).all():
-        _refuse(what, A, symmetric == 0, "it must be symmetric")
+def _check_rules(what: str, matrices: np.ndarray, doubtful: np.ndarray, rules: Sequence[str]) -> None:
+    """Refuse the first of the doubtful matrices that breaks one of these, which are the first of `weights.RULES`."""
+    broken = np.zeros((*matrices.shape[:-2], len(weights.RULES)), bool)
+    broken[doubtful] = ~weights.batch_conditions(matrices[doubtful])
+    for k, rule in enumerate(rules):
+        if broken[..., k].any():
+            _refuse(what, matrices, broken[..., k], rule)
 
 
 def _refuse(what: str, array: np.ndarray, wrong: Any, rule: str) -> NoReturn:
@@ -120,23 +115,14 @@ def _root_formula(factorize: Any, m: int) -> Formula:
     return Formula(root, (m, m))
 
 
-@cache
-def _symmetry_formula(m: int) -> Formula:
-    return Formula(_symmetric, (m, m))
-
-
 def _scale(A: Any) -> Any:
     root = np.sqrt(abs(np.diagonal(A)))
     return np.outer(root, root)
 
 
-def _symmetric(A: Any) -> Any:
-    return np.all(abs(np.triu(A - A.T)) <= ROUNDING * np.triu(_scale(A)))
-
-
 def semidefinite_root(W: Any) -> tuple[Any, Any]:
     """Cholesky's method, with a zero row for a zero pivot. It is sound if what that leaves out is zero too."""
-    A, small, sound, rows = (W + W.T) / 2, NEGLIGIBLE * _scale(W), _symmetric(W), []
+    A, small, sound, rows = (W + W.T) / 2, NEGLIGIBLE * _scale(W), is_symmetric(W), []
     for k in range(len(W)):
         kept = A[0, 0] > small[k, k]
         row = A[0] * np.where(kept, 1 / np.sqrt(A[0, 0]), 0.0)
@@ -150,9 +136,9 @@ def _inverse_root(C: Any) -> tuple[Any, Any]:
     """The whitener is lower triangular. That of the matrix in reverse order gives an upper one."""
     R = np.flip(whitener(np.flip((C + C.T) / 2)))
     pivots = 1 / np.diagonal(R) ** 2
-    return R, _symmetric(C) & np.all((pivots > NEGLIGIBLE * np.diagonal(C)) & (pivots < np.inf))
+    return R, is_symmetric(C) & np.all((pivots > NEGLIGIBLE * np.diagonal(C)) & (pivots < np.inf))
 
 
 def _definite_root(W: Any) -> tuple[Any, Any]:
     R = cholesky((W + W.T) / 2).T
-    return R, _symmetric(W) & np.all(np.diagonal(R) ** 2 > NEGLIGIBLE * np.diagonal(W))
+    return R, is_symmetric(W) & np.all(np.diagonal(R) ** 2 > NEGLIGIBLE * np.diagonal(W))

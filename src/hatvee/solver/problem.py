@@ -2,30 +2,36 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Mapping
 from numbers import Integral, Real
-from typing import Any, TypeVar, overload
+from typing import Any, TypeAlias, TypeVar, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from hatvee.errors import InputError
-from hatvee.groups import Manifold
+from hatvee.groups import Array, Manifold
 from hatvee.solver.graduated import Graduation
 from hatvee.solver.levenberg import LevenbergMarquardt, Verdict
+from hatvee.solver.linearization import Linearization
 from hatvee.solver.losses import Graduated
-from hatvee.solver.rows import Values, joined
+from hatvee.solver.priors import prior_residual
 from hatvee.solver.solution import Solution
-from hatvee.solver.space import Space, overwritten
-from hatvee.solver.system import System
-from hatvee.solver.terms import Bound, Term, bind
-from hatvee.solver.variables import Unknowns, Variable, read_value
+from hatvee.solver.space import Retraction, Space, Values, overwritten
+from hatvee.solver.store import Store
+from hatvee.solver.system import Point, System
+from hatvee.solver.terms import Term, bind
+from hatvee.solver.variables import Declaration, Variable, read_value
 from hatvee.sparse import Structure
+from hatvee.uncertainty import Gaussian
 
 _RUNNING = Verdict(False, "the solve is still running")
 
 M = TypeVar("M", bound=Manifold)
+Loss: TypeAlias = Callable[[Array], Array] | Graduated
+Start: TypeAlias = Solution | Mapping[Variable, Any]  # values that replace the starting ones
 
 
 class Problem:
@@ -42,11 +48,10 @@ class Problem:
     array([0., 1., 2.])
     """
 
-    def __init__(self, retractions: Mapping[type[Manifold], Callable[[Any, Any], Any]] | None = None):
+    def __init__(self, retractions: Mapping[type[Manifold], Retraction] | None = None):
         self._retractions = dict(retractions or {})
-        self._declared: dict[bytes, tuple[Unknowns, np.ndarray]] = {}  # each with its mask of fixed coordinates
-        self._terms: dict[Term, Bound] = {}
-        self._built: System | None = None
+        self._store = Store()
+        self._built: System | None = None  # a view of the store, until that changes
 
     @overload
     def variable(self, initial: M, name: str | None = None) -> Variable[M]: ...
@@ -57,12 +62,12 @@ class Problem:
 
         An array's last axis is the vector and the rest is batch. With `scalar`, all its axes are batch.
         """
-        name = f"variable {len(self._declared)}" if name is None else str(name)
+        name = f"variable {len(self._store.declared)}" if name is None else str(name)
         kind, params = read_value(initial, name, scalar)
-        unknowns = Unknowns(name, kind, params.shape[:-1], params.reshape(-1, params.shape[-1]))
-        self._declared[unknowns.key] = unknowns, np.zeros((len(unknowns.start), kind.manifold.dof), bool)
+        declaration = Declaration(name, kind, params.shape[:-1])
         self._built = None
-        return unknowns.handle()
+        self._store.declare(declaration, params.reshape(-1, params.shape[-1]))
+        return declaration.handle()
 
     def add(
         self,
@@ -71,7 +76,7 @@ class Problem:
         sigma: ArrayLike | None = None,
         covariance: ArrayLike | None = None,
         information: ArrayLike | None = None,
-        loss: Callable[[Any], Any] | Graduated | None = None,
+        loss: Loss | None = None,
         name: str | None = None,
     ) -> Term:
         """Add the rows e = residual(*args), each of which costs eᵀWe, or the `loss` of the root of that.
@@ -83,34 +88,48 @@ class Problem:
             raise InputError(f"the residual is {residual!r:.80}; it must be a function")
         name = str(getattr(residual, "__name__", type(residual).__name__) if name is None else name)
         bound = bind(name, residual, args, loss, sigma=sigma, covariance=covariance, information=information)
-        for variable in bound.variables:
-            self._fixed(variable)
-        self._terms[bound.term], self._built = bound, None
+        self._built = None
+        self._store.add(bound)
         return bound.term
+
+    def prior(self, variable: Variable, gaussian: Gaussian, loss: Loss | None = None, name: str = "prior") -> Term:
+        """Add the rows x ⊖ X̄, on the Gaussian's side and with its covariance. The batch shapes broadcast.
+
+        >>> problem = hv.Problem()
+        >>> x = problem.variable(SE2.identity())
+        >>> term = problem.prior(x, hv.Gaussian(SE2.from_xyangle([1, 2, 0]), 0.25))
+        >>> belief = problem.solve().gaussian(x)
+        >>> belief.mean.translation.round(9), belief.cov.diagonal().round(9)
+        (array([1., 2.]), array([0.25, 0.25, 0.25]))
+        """
+        self._store.places(variable)  # refuses what is no variable of this problem
+        residual = prior_residual(variable, gaussian)
+        return self.add(residual, variable, gaussian.mean, covariance=gaussian.cov, loss=loss, name=name)
 
     def remove(self, term: Term) -> None:
         """Take out a term that `add` returned."""
-        if not isinstance(term, Term) or term not in self._terms:
-            raise InputError(f"{term!r:.80} is not a term of this problem, or it has been removed")
-        del self._terms[term]
         self._built = None
+        self._store.remove(term)
 
     def fix(self, variable: Variable, coordinates: ArrayLike | slice | None = None) -> None:
         """Hold variables where they start, or only some `coordinates` of their right tangents."""
-        fixed = self._fixed(variable)
-        index: Any = slice(None) if coordinates is None else coordinates
-        try:
-            chosen = np.arange(fixed.shape[1])[list(index) if isinstance(index, tuple) else index]
-        except IndexError:
-            raise InputError(
-                f"coordinates is {coordinates!r:.80}; those of {variable.name!r} are 0 to {fixed.shape[1] - 1}"
-            ) from None
-        fixed[variable.positions.reshape(-1, 1), chosen.ravel()] = True
+        places = self._store.places(variable)
+        manifold = variable.kind.manifold
+        chosen = np.arange(manifold.dof)
+        if coordinates is not None:
+            index: Any = list(coordinates) if isinstance(coordinates, tuple) else coordinates
+            try:
+                chosen = chosen[index]
+            except IndexError:
+                raise InputError(
+                    f"coordinates is {coordinates!r:.80}; those of {variable.name!r} are 0 to {manifold.dof - 1}"
+                ) from None
         self._built = None
+        self._store.variables[manifold].fixed[places.reshape(-1, 1), chosen.ravel()] = True
 
     def solve(
         self,
-        initial: Solution | Mapping[Variable, Any] | None = None,
+        initial: Start | None = None,
         max_iterations: int = 100,
         tolerance: float = 1e-8,
         callback: Callable[[Solution], Any] | None = None,
@@ -127,9 +146,7 @@ class Problem:
         if not (callback is None or callable(callback)):
             raise InputError(f"the callback is {callback!r:.80}; it must be a function")
         system = self._system()
-        point = system.evaluate(_starting_values(system.space, initial))
-        if not math.isfinite(point.cost):
-            raise system.fault(point)
+        point = self._evaluate(initial)
         method = Graduation if any(rows.bounds is not None for rows in system.rows) else LevenbergMarquardt
         history = [point.cost]
         verdict = Verdict(False, f"the iterations reached their limit, max_iterations={max_iterations}")
@@ -145,6 +162,14 @@ class Problem:
                 break
         return Solution(system, point, history, verdict)
 
+    def cost(self, at: Start | None = None) -> float:
+        """The cost at the starting values, or `at` others, which are given as for `solve`."""
+        return self._evaluate(at).cost
+
+    def linearize(self, at: Start | None = None) -> Linearization:
+        """The residuals and their Jacobians at the starting values, or `at` others, which are given as for `solve`."""
+        return Linearization.at(self._system(), self._evaluate(at))
+
     @property
     def structure(self) -> Structure:
         """The sparse structure of the normal equations. It is analysed once, until the problem changes.
@@ -158,36 +183,46 @@ class Problem:
         return self._system().space.blocks_of(variable)
 
     def __repr__(self) -> str:
-        unknowns = sum(len(fixed) for _, fixed in self._declared.values())
-        return f"<problem of {unknowns:,} variables and {sum(term.count for term in self._terms):,} rows>"
+        variables = sum(table.count for table in self._store.variables.values())
+        rows = sum(term.count for table in self._store.tables for term in table.terms)
+        return f"<problem of {variables:,} variables and {rows:,} rows>"
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_built": None}
 
-    def _fixed(self, variable: Variable) -> np.ndarray:
-        if not isinstance(variable, Variable) or variable.unknowns.key not in self._declared:
-            raise InputError(f"{variable!r:.80} is not a variable of this problem")
-        return self._declared[variable.unknowns.key][1]
+    def __copy__(self) -> Problem:
+        """A copy that shared the store would change along with the original."""
+        return copy.deepcopy(self)
 
     def _system(self) -> System:
         if self._built is None:
-            space = Space(self._declared.values(), self._retractions)
-            self._built = System(space, joined(self._terms.values(), space.places))
+            rows = [table.rows() for table in self._store.tables]
+            self._built = System(self._store.space(self._retractions), rows)
         return self._built
 
+    def _evaluate(self, start: Start | None) -> Point:
+        """Raises if the cost is not finite there."""
+        system = self._system()
+        point = system.evaluate(_starting_values(system.space, start))
+        if not math.isfinite(point.cost):
+            raise system.fault(point)
+        return point
 
-def _starting_values(space: Space, initial: Solution | Mapping[Variable, Any] | None) -> Values:
+
+def _starting_values(space: Space, initial: Start | None) -> Values:
     if initial is None:
         return space.start
     if isinstance(initial, Solution):
-        if (values := space.started_from(initial._space, initial._point.values)) is None:
+        values = space.started_from(initial._space, initial._values)
+        if values is None:
             raise InputError("initial is a solution of another problem; pass its values as {variable: value}")
         return values
     if not isinstance(initial, Mapping):
         raise InputError(f"initial is {type(initial).__name__}; it must be a solution or {{variable: value}}")
     given: dict[type[Manifold], list[tuple[np.ndarray, np.ndarray]]] = {}
     for variable, value in initial.items():
-        places, own = space.places(variable), variable.unknowns.kind
+        places = space.places(variable)
+        own = variable.kind
         kind, params = read_value(value, variable.name, scalar=own.plain == ())
         if kind.manifold is not own.manifold or params.shape[:-1] not in ((), variable.shape):
             raise InputError(

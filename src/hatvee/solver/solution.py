@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any, overload
 
 import numpy as np
 
+from hatvee import storage
 from hatvee.errors import InputError
+from hatvee.groups.manifold import describe, described
 from hatvee.lazy import lazy
-from hatvee.solver.covariance import Posterior
 from hatvee.solver.levenberg import Verdict
+from hatvee.solver.linear_rows import LinearRows
+from hatvee.solver.linearization import Linearization, TermIndex
+from hatvee.solver.rows import Residuals
+from hatvee.solver.space import Space
 from hatvee.solver.system import Point, System
 from hatvee.solver.terms import Term
-from hatvee.solver.variables import T, Variable
+from hatvee.solver.variables import Declaration, Placed, T, Variable, is_declared
+from hatvee.storage import version1
+from hatvee.uncertainty import Gaussian
 
 
 class Solution:
@@ -42,9 +48,17 @@ class Solution:
     """The cost at the start and after each iteration."""
 
     def __init__(self, system: System, point: Point, history: Sequence[float], verdict: Verdict):
-        self.cost, self.history, self.iterations = point.cost, np.array(history), len(history) - 1
-        self.converged, self.reason = verdict
-        self._system, self._space, self._point = system, system.space, point
+        self.cost = point.cost
+        self.converged = verdict.converged
+        self.reason = verdict.reason
+        self.history = np.array(history)
+        self.iterations = len(history) - 1
+        self._space = system.space
+        self._values = point.values
+        self._weights = point.weights
+        self._terms = TermIndex(rows.terms for rows in system.rows)
+        self._system = system  # this and the point serve only to compute what is lazy below
+        self._point = point
 
     @overload
     def __getitem__(self, variable: Variable[T]) -> T: ...
@@ -53,25 +67,27 @@ class Solution:
     def __getitem__(self, variable: Variable | str) -> Any:
         """The value of a variable, given by a handle or by its name."""
         if isinstance(variable, str):
-            named = [unknowns for unknowns in self._space.unknowns.values() if unknowns.name == variable]
+            named = [declaration for declaration, _ in self._space.declared.values() if declaration.name == variable]
             if len(named) != 1:
                 raise InputError(f"{len(named)} variables are called {variable!r}; a name must pick just one")
             variable = named[0].handle()
-        places, kind = self._space.places(variable), variable.unknowns.kind
-        return kind.shown(self._point.values[kind.manifold].take(places, axis=0))
+        places = self._space.places(variable)
+        return variable.kind.shown(self._values[variable.kind.manifold].take(places, axis=0))
 
     def __contains__(self, variable: Variable) -> bool:
-        return isinstance(variable, Variable) and variable.unknowns.key in self._space.unknowns
+        return is_declared(variable, self._space.declared)
 
     def residuals(self, term: Term, whitened: bool = False) -> np.ndarray:
         """A term's residuals e as its function returns them, or if `whitened` as Re, where RᵀR = W."""
-        group, rows = self._find(term)
-        return self._residuals[group][bool(whitened)][rows].reshape(term.shape + term.residual_shape).copy()
+        group, rows = self._terms.find(term)
+        both = self._residuals[group]
+        chosen = both.whitened if whitened else both.plain
+        return chosen[rows].reshape(term.shape + term.residual_shape).copy()
 
     def weights(self, term: Term) -> np.ndarray:
         """The weight that the loss gives each row of a term: 1 for a plain square, near 0 for an outlier."""
-        group, rows = self._find(term)
-        weights = self._point.weights[group]
+        group, rows = self._terms.find(term)
+        weights = self._weights[group]
         return np.ones(term.shape) if weights is None else weights[rows].reshape(term.shape).copy()
 
     def linearized(self, term: Term) -> tuple[np.ndarray, np.ndarray]:
@@ -79,48 +95,113 @@ class Solution:
 
         The columns are the tangents of a row's variables, in the order of the arguments.
         """
-        group, rows = self._find(term)
-        r, J = self._posterior.linearized[group]
-        return r[rows].copy(), J[rows].copy()
+        rows = self._linearization.rows(term)
+        return rows.r.copy(), rows.J.copy()
+
+    def determined(self, variable: Variable) -> np.ndarray:
+        """A mask of the batch shape: which of these variables have a covariance, as no free direction moves them."""
+        return self._linearization.determined(variable)
 
     def covariance(self, variable: Variable) -> np.ndarray:
         """The marginal covariances `(*batch, dof, dof)`, of right perturbations. What is fixed has none.
 
-        Raises `SingularError` if the problem leaves any direction free.
+        Raises `SingularError` if a free direction moves one of these variables.
         """
-        return self._posterior.marginals(variable)
+        return self._linearization.covariance(variable)
 
     def joint(self, *variables: Variable) -> np.ndarray:
         """The covariance of these variables' tangents, end to end. Their batch shapes broadcast."""
-        return self._posterior.joint(list(variables))
+        return self._linearization.joint(*variables)
+
+    def gaussian(self, variable: Variable[T]) -> Gaussian[T]:
+        """The values with their marginal covariances. A number becomes a vector of length 1."""
+        covariance = self.covariance(variable)
+        mean: Any = self[variable]
+        if variable.kind.plain == ():
+            mean = np.expand_dims(mean, -1)
+        return Gaussian(mean, covariance)
 
     def __repr__(self) -> str:
         outcome = "converged" if self.converged else "not converged"
         return f"<solution of cost {self.cost:.7g}, {outcome} at iteration {self.iterations}: {self.reason}>"
 
-    def __getstate__(self) -> dict[str, Any]:
-        """All that needs the residual functions is computed now, since they may not pickle."""
-        ready = {name: getattr(self, name) for name in ("_terms", "_residuals", "_posterior")}
-        return self.__dict__ | ready | {"_system": None}
+    @lazy
+    def _linearization(self) -> Linearization:
+        return Linearization.at(self._system, self._point)
 
     @lazy
-    def _posterior(self) -> Posterior:
-        return Posterior(self._system, self._point)
+    def _residuals(self) -> list[Residuals]:
+        return [rows.residuals(self._values) for rows in self._system.rows]
 
-    @lazy
-    def _residuals(self) -> list[list[np.ndarray]]:
-        return [rows.residuals(self._point.values) for rows in self._system.rows]
+    def __reduce__(self) -> storage.Record:
+        """All that needs the residual functions is computed now, so that no code is stored."""
+        manifolds = [
+            {"manifold": describe(M), "params": params, "fixed": self._space.fixed_mask(M)}
+            for M, params in self._values.items()
+        ]
+        groups = [
+            {
+                "terms": terms,
+                "residuals": residuals.plain,
+                "whitened": residuals.whitened,
+                "jacobians": rows.J,
+                "weights": rows.weights,
+                "blocks": rows.cliques,
+                "widths": rows.widths,
+            }
+            for terms, residuals, rows in zip(
+                self._terms.groups, self._residuals, self._linearization.groups, strict=True
+            )
+        ]
+        return storage.record(
+            "Solution",
+            2,
+            cost=self.cost,
+            converged=self.converged,
+            reason=self.reason,
+            history=self.history,
+            declarations=[declaration for declaration, _ in self._space.declared.values()],
+            manifolds=manifolds,
+            groups=groups,
+        )
 
-    @lazy
-    def _terms(self) -> dict[Term, tuple[int, slice]]:
-        """Each term's group, and its rows there."""
-        return {
-            term: (group, slice(end - term.count, end))
-            for group, rows in enumerate(self._system.rows)
-            for term, end in zip(rows.terms, accumulate(term.count for term in rows.terms), strict=True)
-        }
+    __setstate__ = version1.upgrade
 
-    def _find(self, term: Term) -> tuple[int, slice]:
-        if not isinstance(term, Term) or term not in self._terms:
-            raise InputError(f"{term!r:.80} was not a term of the problem when it was solved")
-        return self._terms[term]
+
+@storage.reader("Solution", 2)
+def _read_solution(
+    cost: float,
+    converged: bool,
+    reason: str,
+    history: np.ndarray,
+    declarations: list[Declaration],
+    manifolds: list[storage.Fields],
+    groups: list[storage.Fields],
+) -> Solution:
+    """Each of `manifolds` holds its variables in the order of the `declarations`.
+
+    A group's `blocks` number the variables that are not wholly fixed, through the `manifolds` in order.
+    """
+    values = {described(fields["manifold"]): fields["params"] for fields in manifolds}
+    fixed = {described(fields["manifold"]): fields["fixed"] for fields in manifolds}
+    declared = {}
+    counts = dict.fromkeys(values, 0)
+    for declaration in declarations:
+        declared[declaration.key] = Placed(declaration, counts[declaration.kind.manifold])
+        counts[declaration.kind.manifold] += declaration.count
+    space = Space(declared, values, fixed, retractions={})
+    rows = [LinearRows(g["whitened"], g["jacobians"], g["weights"], g["blocks"], g["widths"], space) for g in groups]
+
+    solution = object.__new__(Solution)
+    solution.cost = cost
+    solution.converged = converged
+    solution.reason = reason
+    solution.history = history
+    solution.iterations = len(history) - 1
+    solution._space = space
+    solution._values = values
+    solution._weights = [group["weights"] for group in groups]
+    solution._terms = TermIndex(group["terms"] for group in groups)
+    vars(solution)["_residuals"] = [Residuals(group["residuals"], group["whitened"]) for group in groups]
+    vars(solution)["_linearization"] = Linearization(space, cost, rows, solution._terms)
+    return solution

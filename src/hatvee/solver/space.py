@@ -1,109 +1,149 @@
-"""All the unknowns of a problem: where their values are kept, and where their tangents lie in a step."""
+"""All the variables of a problem at one moment: where their values are kept, and where their tangents lie in a step."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from hatvee.errors import InputError
-from hatvee.groups import Manifold, Rn
+from hatvee.groups import Array, Manifold, Rn
+from hatvee.groups.access import formula_on, formulas_of
+from hatvee.lazy import lazy
 from hatvee.runtime import Formula
-from hatvee.solver.rows import Values
-from hatvee.solver.variables import Unknowns, Variable
+from hatvee.solver.variables import Declaration, Placed, Variable, places_of
+from hatvee.sparse import Pattern
 
-LISTED = 6  # names in a message
+# The `params` of all variables: one array (count, P) for each manifold, by place.
+Values: TypeAlias = dict[type[Manifold], np.ndarray]
+Retraction: TypeAlias = Callable[[Any, Array], Manifold]  # from an element and a tangent
+
+
+class _Moving(NamedTuple):
+    """The variables of one manifold that are not wholly fixed."""
+
+    places: np.ndarray
+    tangents: slice  # of a step
 
 
 class Space:
-    """The unknowns of each manifold lie end to end. Each that is not wholly fixed is one block of a step."""
+    """Each variable that is not wholly fixed is one *block* of a step. Blocks go by manifold, and then by place."""
 
-    def __init__(self, declared: Iterable[tuple[Unknowns, np.ndarray]], retractions: Mapping[Any, Callable[..., Any]]):
-        """Each of `declared` comes with a mask (count, dof) of its fixed coordinates."""
-        self.unknowns: dict[bytes, Unknowns] = {}
-        self._first: dict[bytes, int] = {}
+    def __init__(
+        self,
+        declared: dict[bytes, Placed],
+        start: Values,
+        fixed: Mapping[type[Manifold], np.ndarray],
+        retractions: Mapping[type[Manifold], Retraction],
+    ):
+        """`fixed` has a mask (count, dof) of coordinates for each manifold. Only that may change later."""
+        self.declared = declared
+        self.start = start
+        self.blocks: dict[type[Manifold], np.ndarray] = {}  # of each variable, or -1
+        self._moving: dict[type[Manifold], _Moving] = {}
         self._retractions = retractions
-        parts: dict[type[Manifold], list[tuple[np.ndarray, np.ndarray]]] = {}
-        counts: dict[type[Manifold], int] = {}
-        for unknowns, fixed in declared:
-            M = unknowns.kind.manifold
-            self.unknowns[unknowns.key], self._first[unknowns.key] = unknowns, counts.get(M, 0)
-            counts[M] = counts.get(M, 0) + len(fixed)
-            parts.setdefault(M, []).append((unknowns.start, fixed))
 
-        self.start: Values = {}
-        self.blocks: dict[type[Manifold], np.ndarray] = {}  # of each unknown, or -1
-        self._moving: dict[type[Manifold], tuple[np.ndarray, slice]] = {}  # their places, and part of a step
-        sizes, masks, block, offset = [np.zeros(0, int)], [np.zeros(0, bool)], 0, 0
-        for M, pairs in parts.items():
-            self.start[M], fixed = map(np.concatenate, zip(*pairs, strict=True)) if len(pairs) > 1 else pairs[0]
-            moving = np.flatnonzero(np.bincount(np.flatnonzero(fixed) // M.dof, minlength=len(fixed)) < M.dof)
-            self.blocks[M] = np.full(len(fixed), -1)
+        sizes = [np.zeros(0, np.int64)]
+        masks = [np.zeros(0, bool)]
+        block = offset = 0
+        for M, mask in fixed.items():
+            fixed_counts = np.bincount(np.flatnonzero(mask) // M.dof, minlength=len(mask))  # quicker than a sum by rows
+            moving = np.flatnonzero(fixed_counts < M.dof)
+            self.blocks[M] = np.full(len(mask), -1)
             self.blocks[M][moving] = block + np.arange(len(moving))
-            self._moving[M] = moving, slice(offset, offset + M.dof * len(moving))
-            block, offset = block + len(moving), offset + M.dof * len(moving)
+            self._moving[M] = _Moving(moving, slice(offset, offset + M.dof * len(moving)))
             sizes.append(np.full(len(moving), M.dof))
-            masks.append(fixed.take(moving, axis=0).ravel())
-        self.sizes = np.concatenate(sizes)
+            masks.append(mask.take(moving, axis=0).ravel())
+            block += len(moving)
+            offset += M.dof * len(moving)
+        self.sizes = np.concatenate(sizes)  # of the blocks
         self.fixed = np.concatenate(masks)  # the coordinates of a step that stay zero
 
-    def places(self, variable: Any) -> np.ndarray:
-        """Where these unknowns are among the values of their manifold."""
-        if not isinstance(variable, Variable) or variable.unknowns.key not in self._first:
-            raise InputError(f"{variable!r:.80} is not a variable of this problem")
-        first = self._first[variable.unknowns.key]
-        return np.asarray(variable.positions + first) if first else variable.positions
+    # Finding variables
+
+    def places(self, variable: Variable) -> np.ndarray:
+        """Where these variables are among the values of their manifold."""
+        return places_of(variable, self.declared)
 
     def blocks_of(self, variable: Variable) -> np.ndarray:
         places = self.places(variable)
-        return np.asarray(self.blocks[variable.unknowns.kind.manifold][places])
+        return np.asarray(self.blocks[variable.kind.manifold][places])
+
+    def coordinates(self, cliques: np.ndarray, widths: Sequence[int]) -> np.ndarray:
+        """Where the tangents of each row of blocks lie in a step, (N, D). Those of block -1 lie just past its end."""
+        return self._unjoined.coordinates(cliques, np.cumsum([0, *widths]))
+
+    def variables_in(self, chosen: np.ndarray) -> dict[Declaration, np.ndarray]:
+        """The positions of the variables whose blocks are in this mask, for each declaration that has any."""
+        chosen = np.append(chosen, False)  # for block -1
+        found = {}
+        for declaration, first in self.declared.values():
+            blocks = self.blocks[declaration.kind.manifold][first : first + declaration.count]
+            positions = np.flatnonzero(chosen[blocks])
+            if len(positions):
+                found[declaration] = positions
+        return found
+
+    def fixed_mask(self, M: type[Manifold]) -> np.ndarray:
+        """The mask of fixed coordinates that this space was made with."""
+        places, tangents = self._moving[M]
+        mask = np.ones((len(self.blocks[M]), M.dof), bool)
+        mask[places] = self.fixed[tangents].reshape(-1, M.dof)
+        return mask
+
+    @lazy
+    def _unjoined(self) -> Pattern:
+        return Pattern(self.sizes, [])
+
+    # Values
 
     def started_from(self, other: Space, values: Values) -> Values | None:
-        """The start, with the `values` of the unknowns that the other space has too. None if it has none of them."""
-        shared = [(key, unknowns) for key, unknowns in self.unknowns.items() if key in other.unknowns]
-        start = {M: rows.copy() for M, rows in self.start.items()}
-        for key, unknowns in shared:
-            M, count, here, there = unknowns.kind.manifold, len(unknowns.start), self._first[key], other._first[key]
-            start[M][here : here + count] = values[M][there : there + count]
-        return start if shared else None
+        """The start, with the `values` of the variables that the other space has too. None if it has none of them.
+
+        Declarations are only ever appended. So spaces of one problem, or of its copies, share their first ones.
+        """
+        unshared: Counter[type[Manifold]] = Counter()
+        for declaration, _ in reversed(other.declared.values()):
+            if declaration.key in self.declared:
+                break
+            unshared[declaration.kind.manifold] += declaration.count
+        else:
+            return None
+        start = dict(self.start)
+        for M in start.keys() & values.keys():
+            shared = len(values[M]) - unshared[M]
+            start[M] = np.concatenate([values[M][:shared], start[M][shared:]])
+        return start
 
     def plus(self, values: Values, step: np.ndarray) -> Values:
         """X ⊕ δ for every block."""
         moved = dict(values)
-        for M, (moving, part) in self._moving.items():
-            retract = _compiled(M, self._retractions[M]) if M in self._retractions else M._run.plus_right
-            if len(moving) == len(values[M]):
-                moved[M] = retract.call(values[M], step[part].reshape(-1, M.dof))
-            elif len(moving):
-                rows = slice(moving[0], moving[-1] + 1) if moving[-1] - moving[0] < len(moving) else moving
-                moved[M] = values[M].copy()
-                moved[M][rows] = retract.call(values[M][rows], step[part].reshape(-1, M.dof))
+        for M, (places, tangents) in self._moving.items():
+            if not len(places):
+                continue
+            retract = _compiled(M, self._retractions[M]) if M in self._retractions else formulas_of(M).plus_right
+            delta = step[tangents].reshape(-1, M.dof)
+            if len(places) == len(values[M]):
+                moved[M] = retract.call(values[M], delta)
+                continue
+            contiguous = places[-1] - places[0] < len(places)
+            rows = slice(places[0], places[-1] + 1) if contiguous else places
+            moved[M] = values[M].copy()
+            moved[M][rows] = retract.call(values[M][rows], delta)
         return moved
 
     def magnitudes(self, values: Values) -> np.ndarray:
         """For each coordinate of a step, the size of the numbers that it is added to."""
         result = np.empty(len(self.fixed))
-        for M, (moving, part) in self._moving.items():
-            params = values[M].take(moving, axis=0)
-            squares = params**2 if M is Rn(M.dof) else np.einsum("ij,ij->i", params, params).repeat(M.dof)
-            result[part] = np.sqrt(squares).ravel()
+        for M, (places, tangents) in self._moving.items():
+            params = values[M].take(places, axis=0)
+            if M is Rn(M.dof):
+                result[tangents] = abs(params).ravel()
+            else:
+                result[tangents] = np.sqrt(np.einsum("ij,ij->i", params, params)).repeat(M.dof)
         return result
-
-    def names(self, blocks: np.ndarray) -> str:
-        """These blocks in the user's words."""
-        chosen, words = np.zeros(len(self.sizes) + 1, bool), []
-        chosen[blocks] = True
-        for unknowns in self.unknowns.values():
-            hits = np.flatnonzero(chosen[self.blocks_of(unknowns.handle())])
-            if len(hits) == len(unknowns.start) > LISTED:
-                words.append(f"all {len(hits):,} of {unknowns.name}")
-            elif len(hits):
-                rest = f" and {len(hits) - LISTED:,} more of {unknowns.name}" if len(hits) > LISTED else ""
-                words.append(", ".join(map(unknowns.label, hits[:LISTED].tolist())) + rest)
-        rest = f" and {len(words) - 2 * LISTED:,} more variables" if len(words) > 2 * LISTED else ""
-        return ", ".join(words[: 2 * LISTED]) + rest
 
 
 def overwritten(rows: np.ndarray, changes: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
@@ -120,5 +160,5 @@ def overwritten(rows: np.ndarray, changes: Sequence[tuple[np.ndarray, np.ndarray
 
 
 @lru_cache(maxsize=64)
-def _compiled(M: type[Manifold], retraction: Callable[..., Any]) -> Formula:
-    return M._formula("retraction", retraction, M, (M.dof,))
+def _compiled(M: type[Manifold], retraction: Retraction) -> Formula:
+    return formula_on(M, "retraction", retraction, M, (M.dof,))

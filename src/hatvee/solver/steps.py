@@ -124,7 +124,7 @@ class NormalEquations:
 
     def _free_part(self, delta: np.ndarray, held: np.ndarray) -> np.ndarray:
         """The projection of a step on the free directions. Without it, they stay as they started."""
-        factor, structure = self._factor, self.H.structure
+        factor, structure = self._factor, self.H.pattern
         if len(factor.frozen) <= FEW:
             basis = np.ascontiguousarray(factor.null_space().T)
             basis /= np.sqrt(np.einsum("ik,ik->i", basis, basis))[:, None]

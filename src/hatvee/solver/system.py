@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from hatvee.errors import InputError
 from hatvee.lazy import lazy
-from hatvee.solver.rows import Rows, Values
-from hatvee.solver.space import Space
-from hatvee.sparse import Matrix, Structure
+from hatvee.solver.rows import Rows
+from hatvee.solver.space import Space, Values
+from hatvee.sparse import Matrix, Pattern, Structure
 
 CLEAR = 1e-3  # a sum above this part of its terms' sizes is more than their rounding
+FALLING = -1e-9  # a weight below this shows a loss that falls, and is no rounding error
 
 
 class Point(NamedTuple):
@@ -25,43 +27,72 @@ class Point(NamedTuple):
 
 
 class System:
-    """Rows over a space. Group g of the structure is `rows[g]`."""
+    """Rows over a space. Group g of the pattern is `rows[g]`.
 
-    def __init__(self, space: Space, rows: list[Rows]):
-        self.space, self.rows = space, rows
+    If the system `like` has been analysed and has the same graph, this one shares that analysis.
+    """
+
+    def __init__(self, space: Space, rows: list[Rows], like: System | None = None):
+        self.space = space
+        self.rows = rows
+        self._like: Structure | None = None if like is None else vars(like).get("structure")
+
+    @lazy
+    def pattern(self) -> Pattern:
+        """Which blocks of H meet. This plans no factor."""
+        return Pattern(self.space.sizes, [self.cliques(rows) for rows in self.rows])
 
     @lazy
     def structure(self) -> Structure:
-        return Structure(self.space.sizes, [self.cliques(rows) for rows in self.rows])
+        """The pattern, analysed for a Cholesky factor."""
+        like, self._like = self._like, None  # so that its memory is freed if it does not serve
+        return Structure(self.space.sizes, [self.cliques(rows) for rows in self.rows], like)
 
     def cliques(self, rows: Rows) -> np.ndarray:
         """The blocks that each row touches."""
         blocks = np.empty((rows.count, len(rows.places)), np.int64)
-        for k, (M, place) in enumerate(zip(rows.manifolds, rows.places, strict=True)):
-            blocks[:, k] = self.space.blocks[M][place]
+        for slot, (M, places) in enumerate(zip(rows.manifolds, rows.places, strict=True)):
+            blocks[:, slot] = self.space.blocks[M][places]
         return blocks
+
+    def reweighted(self, weights: np.ndarray, like: System | None = None) -> System:
+        """The system whose graduated rows have these fixed weights, end to end. Rows of weight 0 are left out."""
+        groups = []
+        start = 0
+        for rows in self.rows:
+            if rows.bounds is not None:
+                own = weights[start : start + rows.count]
+                start += rows.count
+                kept = rows if own.all() else rows.chosen(own > 0)
+                rows = replace(kept, weights=own[own > 0])
+            groups.append(rows)
+        return System(self.space, groups, like)
 
     def evaluate(self, values: Values) -> Point:
         """The cost is NaN if any residual is not finite, whatever its loss makes of that."""
-        cost, squares, weights = 0.0, [rows.squares(values) for rows in self.rows], []
+        all_squares = [rows.squares(values) for rows in self.rows]
+        all_weights = []
+        cost = 0.0
         with np.errstate(all="ignore"):
-            for rows, square in zip(self.rows, squares, strict=True):
-                costs, weight = rows.weigh(square)
-                cost += costs.sum() + (0.0 if costs is square else 0 * square.sum())
-                weights.append(weight)
-                if rows.loss and weight is not None and weight.min(initial=0) < -1e-9:
-                    raise InputError(f"the loss falls at {rows.label(int(weight.argmin()))}; it must not fall")
-        return Point(values, float(cost), squares, weights)
+            for rows, squares in zip(self.rows, all_squares, strict=True):
+                costs, weights = rows.weigh(squares)
+                cost += costs.sum()
+                all_weights.append(weights)
+                if weights is None:
+                    continue
+                cost += 0 * squares.sum()  # NaN, unless all are finite
+                if rows.loss is not None and weights.min(initial=0) < FALLING:
+                    raise InputError(f"the loss falls at {rows.label(int(weights.argmin()))}; it must not fall")
+        return Point(values, float(cost), all_squares, all_weights)
 
     def linearize(self, point: Point, H: Matrix) -> None:
         """Fill H = Σ w JᵀJ and its gradient Σ w Jᵀr."""
         H.zero()
         with np.errstate(all="ignore"):
             for group, (rows, weights) in enumerate(zip(self.rows, point.weights, strict=True)):
-                widths = [M.dof for M in rows.manifolds]
                 for part, some in rows.parts():
                     r, J = some.linearized(point.values)
-                    H.add_rows(group, widths, J, r, None if weights is None else weights[part], part)
+                    H.add_rows(group, rows.widths, J, r, None if weights is None else weights[part], part)
 
     def seen_along(self, point: Point, delta: np.ndarray) -> tuple[float, float]:
         """The slope -rᵀJδ of the residuals that clearly change along δ, and the curvature ‖Jδ‖² of all."""
@@ -82,7 +113,7 @@ class System:
         for rows, squares in zip(self.rows, point.squares, strict=True):
             r, J = rows.linearized(point.values)
             costs, weights = rows.weigh(squares)
-            moving = np.repeat(self.cliques(rows) >= 0, [M.dof for M in rows.manifolds], axis=1)
+            moving = np.repeat(self.cliques(rows) >= 0, rows.widths, axis=1)
             with np.errstate(all="ignore"):
                 checks = {
                     "residual": (0 * r).sum(axis=1),
@@ -91,7 +122,8 @@ class System:
                     "loss": costs + (0.0 if weights is None else weights),
                 }
             for what, numbers in checks.items():
-                if len(wrong := np.flatnonzero(~np.isfinite(numbers))):
+                wrong = np.flatnonzero(~np.isfinite(numbers))
+                if len(wrong):
                     others = f" So are {len(wrong) - 1:,} other rows." if len(wrong) > 1 else ""
                     return InputError(
                         f"the {what} of {rows.label(int(wrong[0]))}, is not finite at the start, where the "

@@ -10,15 +10,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from hatvee import storage
 from hatvee.calculus import Compiled
 from hatvee.calculus.arguments import ARRAY, Layout, Leaf, Parameter, flatten, leaves, parameters, skeleton, unflatten
 from hatvee.calculus.doubts import check_captured, check_matrices
 from hatvee.errors import InputError
 from hatvee.expr import Shape
-from hatvee.solver.kernels import Recording, record_loss
+from hatvee.solver.kernels import RecordedFunction, record_loss
 from hatvee.solver.losses import Cauchy, GemanMcClure, Graduated, Huber
 from hatvee.solver.noise import noise_root
-from hatvee.solver.variables import Kind, Variable, common_shape, kept, new_key, spread
+from hatvee.solver.variables import Kind, Variable, common_shape, new_key, private_copy, spread
+from hatvee.storage import version1
 
 # An unannotated vector that is as long as the residual may be meant as one number for each row. It is doubtful
 LONG = 256  # if it is longer than this,
@@ -53,16 +55,26 @@ class Term:
         index = tuple(int(i) for i in np.unravel_index(row, self.shape))
         return f"the term {self.name!r}, row {index if len(index) > 1 else row}"
 
+    def __reduce__(self) -> storage.Record:
+        return storage.record(
+            "Term", 2, name=self.name, shape=self.shape, residual_shape=self.residual_shape, key=self.key
+        )
+
+    __setstate__ = version1.upgrade
+
+
+storage.reader("Term", 2)(Term)
+
 
 @dataclass(frozen=True, eq=False)
-class Bound:
+class BoundTerm:
     """All that a term stands for. Each array holds one item for all rows, or one for each."""
 
     term: Term
-    residual: Recording
+    residual: RecordedFunction
     variables: list[Variable]
     data: list[np.ndarray]  # the arguments that are no variables, the captured numbers, and the noise's root
-    loss: Recording | None
+    loss: RecordedFunction | None
     bounds: np.ndarray | None  # of a graduated loss
 
 
@@ -83,7 +95,7 @@ _parameters = _kept_for_jit(parameters)
 _unchanging_loss = lru_cache(maxsize=KEPT)(record_loss)
 
 
-def bind(name: str, function: Callable[..., Any], args: Sequence[Any], loss: Any, **noise: Any) -> Bound:
+def bind(name: str, function: Callable[..., Any], args: Sequence[Any], loss: Any, **noise: Any) -> BoundTerm:
     """Split the arguments into variables and data, copy the data, and record the function."""
     variables: list[Variable] = []
     arrays: list[Any] = []
@@ -93,7 +105,7 @@ def bind(name: str, function: Callable[..., Any], args: Sequence[Any], loss: Any
     declared = _parameters(function, len(args))
     for arg, parameter in zip(args, declared, strict=True):
         _check_annotation(arg, parameter)
-    unknowns = tuple([(variable.unknowns.kind, variable.shape) for variable in variables])
+    unknowns = tuple([(variable.kind, variable.shape) for variable in variables])
     residual, found, batch = _examine(
         function, name, tuple(declared), tuple(layouts), unknowns, common_shape(variables), loss is not None
     )
@@ -101,7 +113,7 @@ def bind(name: str, function: Callable[..., Any], args: Sequence[Any], loss: Any
     m = math.prod(residual.shape)
     root = noise_root(name, batch, m, **noise)
     data = [
-        _rows(kept(array, name, of_element=leaf.kind is not ARRAY), batch, leaf.shape)
+        _rows(private_copy(array, name, of_element=leaf.kind is not ARRAY), batch, leaf.shape)
         for array, leaf in zip(arrays, found, strict=True)
     ]
     data += [residual.captured, _rows(root, batch, root.shape[-1:])]
@@ -110,7 +122,7 @@ def bind(name: str, function: Callable[..., Any], args: Sequence[Any], loss: Any
         raise InputError(f"the loss is {loss!r:.80}; it must be a function of the norm, such as hv.Huber(1.0)")
     record = _unchanging_loss if type(loss) in (Huber, Cauchy, GemanMcClure, Compiled) else record_loss
     recorded_loss = record(loss, name) if callable(loss) else None
-    return Bound(Term(name, batch, residual.shape), residual, variables, data, recorded_loss, bounds)
+    return BoundTerm(Term(name, batch, residual.shape), residual, variables, data, recorded_loss, bounds)
 
 
 @_kept_for_jit
@@ -122,7 +134,7 @@ def _examine(
     unknowns: tuple[tuple[Kind, Shape], ...],
     own: Shape,
     robust: bool,
-) -> tuple[Recording, list[Leaf], Shape]:
+) -> tuple[RecordedFunction, list[Leaf], Shape]:
     """All that follows from shapes alone: the recording, the data's leaves, and the batch, which includes `own`."""
     found, batch = leaves(layouts, declared, own)
     if own and len(batch) > len(own):
@@ -142,9 +154,11 @@ def _examine(
 @_kept_for_jit
 def _record(
     function: Callable[..., Any], name: str, kinds: tuple[Kind, ...], layout: Layout, shapes: tuple[Shape, ...]
-) -> Recording:
+) -> RecordedFunction:
     examples = [np.zeros(kind.manifold.param_size) for kind in kinds]
-    return Recording(name, partial(_call, function, kinds), [*examples, *unflatten(layout, map(np.zeros, shapes))])
+    return RecordedFunction(
+        name, partial(_call, function, kinds), [*examples, *unflatten(layout, map(np.zeros, shapes))]
+    )
 
 
 def _set_aside(arg: Any, variables: list[Variable]) -> Any:
@@ -181,7 +195,7 @@ def _rows(array: np.ndarray, batch: Shape, shape: Shape) -> np.ndarray:
 
 def _check_annotation(arg: Any, parameter: Parameter) -> None:
     """A variable is what `Problem.variable` made it. An annotation that says otherwise must not go unheeded."""
-    shape = arg.unknowns.kind.plain if isinstance(arg, Variable) else None
+    shape = arg.kind.plain if isinstance(arg, Variable) else None
     if shape and shape != (1,) and parameter.rank in (0, 2):
         mark, advice = ("Matrix", "flat, and reshape it") if parameter.rank else ("Scalar", "with scalar=True")
         raise InputError(
@@ -190,7 +204,9 @@ def _check_annotation(arg: Any, parameter: Parameter) -> None:
         )
 
 
-def _refuse_doubts(residual: Recording, variables: list[Leaf], data: list[Leaf], batch: Shape, robust: bool) -> None:
+def _refuse_doubts(
+    residual: RecordedFunction, variables: list[Leaf], data: list[Leaf], batch: Shape, robust: bool
+) -> None:
     """Refuse a term whose rows are probably not the ones that the user means."""
     manifolds = [variable.kind for variable in variables]
     if residual.shape[1:] in [(M.dof,) for M in manifolds]:  # as from `x - Z` with a captured batch Z

@@ -1,19 +1,23 @@
-"""Unknowns, and the handles by which users name them."""
+"""What a problem's variables are, and the handles by which users name them."""
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
+from hatvee import storage
 from hatvee.errors import InputError, first_index, place
 from hatvee.expr import Shape
 from hatvee.expr.traced import broadcast
-from hatvee.groups import Manifold, Rn
+from hatvee.groups import Array, Manifold, Rn
+from hatvee.groups.manifold import Description, describe, described
 from hatvee.runtime import as_array
+from hatvee.storage import version1
 
 T = TypeVar("T")
 
@@ -24,78 +28,104 @@ def new_key() -> bytes:
 
 
 class Kind(NamedTuple):
-    """What one unknown is. The solver sees a plain vector or number as an element of Rn."""
+    """What one variable is. The solver sees a plain vector or number as an element of Rn."""
 
     manifold: type[Manifold]
     plain: Shape | None  # the shape of the plain array that users see, or None for an element
 
-    def shown(self, params: Any) -> Any:
+    def shown(self, params: Array) -> Any:
         """`params` of shape (*batch, P), as users see them."""
         if self.plain is None:
             return self.manifold._of(params)
         return params if self.plain else params[..., 0][()]
 
+    def __str__(self) -> str:
+        if self.plain is None:
+            return str(self.manifold)
+        return f"vectors of length {self.plain[0]}" if self.plain else "numbers"
+
 
 @dataclass(frozen=True, eq=False)
-class Unknowns:
-    """What one call of `Problem.variable` declares."""
+class Declaration:
+    """The batch of variables that one call of `Problem.variable` declares. A *position* counts them, flattened."""
 
     name: str
     kind: Kind
     shape: Shape
-    start: np.ndarray  # (count, P)
     key: bytes = field(default_factory=new_key)
 
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
     def handle(self) -> Variable:
-        return Variable(self, np.arange(len(self.start)).reshape(self.shape))
+        return Variable([self], np.arange(self.count).reshape(self.shape))
 
     def label(self, position: int) -> str:
         index = ", ".join(str(i) for i in np.unravel_index(position, self.shape))
         return f"{self.name}[{index}]" if self.shape else self.name
 
+    def __reduce__(self) -> storage.Record:
+        manifold = describe(self.kind.manifold)
+        return storage.record(
+            "Variable.declaration",
+            2,
+            name=self.name,
+            manifold=manifold,
+            plain=self.kind.plain,
+            shape=self.shape,
+            key=self.key,
+        )
 
-def kept(value: Any, name: str, of_element: bool) -> np.ndarray:
-    """A copy in float64. The NumPy array of an element needs none, since nobody can change it."""
-    shared = of_element and type(value) is np.ndarray
-    return np.array(as_array(value, name), np.float64, copy=None if shared else True, order="C")
 
-
-def read_value(value: Any, name: str, scalar: bool) -> tuple[Kind, np.ndarray]:
-    """The kind of a starting value, and its numbers in float64, of shape (*batch, P), safe from later changes."""
-    if isinstance(value, Manifold):
-        kind, params = Kind(type(value), None), kept(value.params, name, of_element=True)
-        if np.asarray(value.params).dtype != np.float64:
-            params = value.from_params(params).params  # back onto the manifold, to all the new digits
-    else:
-        params = kept(value, f"the variable {name!r}", of_element=False)
-        plain = () if scalar else params.shape[-1:]
-        if plain == (0,):
-            raise InputError(f"the variable {name!r} has shape {params.shape}; a vector cannot be empty")
-        params = params if plain else params[..., None]
-        kind = Kind(Rn(params.shape[-1]), plain)
-    if not np.isfinite(params).all():
-        index = first_index(~np.isfinite(params))[:-1]
-        raise InputError(f"the variable {name!r} starts at {params[index]}{place(index)}; it must be finite")
-    return kind, params
+@storage.reader("Variable.declaration", 2)
+def _read_declaration(name: str, manifold: Description, plain: Shape | None, shape: Shape, key: bytes) -> Declaration:
+    return Declaration(name, Kind(described(manifold), plain), shape, key)
 
 
 class Variable(Generic[T]):
-    """A handle on some of a problem's unknowns. It indexes and broadcasts as a NumPy array of them would.
+    """A handle on some of a problem's variables. It indexes and broadcasts as a NumPy array of them would.
 
     >>> poses = hv.Problem().variable(SE3.identity((4, 5)), name="poses")
     >>> poses[1:, 0]
     <variable 'poses': SE3 of batch shape (3,)>
     """
 
-    __slots__ = ("positions", "unknowns")
+    def __init__(self, declarations: Sequence[Declaration], positions: np.ndarray, sources: np.ndarray | None = None):
+        """Variable k has `positions[k]` in `declarations[sources[k]]`. With one declaration there are no `sources`."""
+        self.declarations = declarations
+        self.positions = positions
+        self.sources = sources
+        self.kind = declarations[0].kind
 
-    def __init__(self, unknowns: Unknowns, positions: np.ndarray):
-        self.unknowns, self.positions = unknowns, positions
+    @classmethod
+    def stack(cls, variables: Iterable[Variable[T]]) -> Variable[T]:
+        """One handle for several of one kind and batch shape, along a new first axis.
+
+        >>> problem = hv.Problem()
+        >>> a, b = problem.variable(SE2.identity(), name="a"), problem.variable(SE2.identity(), name="b")
+        >>> hv.Variable.stack([a, b, a])
+        <variable 'a, b': SE2 of batch shape (3,)>
+        """
+        parts = list(variables)
+        _check_stackable(parts)
+        declarations: list[Declaration] = []
+        numbers: dict[bytes, int] = {}  # of the declarations, by key
+        sources = np.empty((len(parts), *parts[0].shape), np.int64)
+        for k, part in enumerate(parts):
+            for declaration in part.declarations:
+                if declaration.key not in numbers:
+                    numbers[declaration.key] = len(declarations)
+                    declarations.append(declaration)
+            own = np.array([numbers[declaration.key] for declaration in part.declarations])
+            sources[k] = own[0 if part.sources is None else part.sources]
+        return _drawn_from(declarations, np.stack([part.positions for part in parts]), sources)
 
     @property
     def name(self) -> str:
         """The name that errors use."""
-        return self.unknowns.name
+        names = [declaration.name for declaration in self.declarations[:3]]
+        return ", ".join(names) + (", ..." if len(self.declarations) > 3 else "")
 
     @property
     def shape(self) -> Shape:
@@ -104,13 +134,16 @@ class Variable(Generic[T]):
 
     def __getitem__(self, index: Any) -> Variable[T]:
         try:
-            return Variable(self.unknowns, np.asarray(self.positions[index]))
+            positions = np.asarray(self.positions[index])
         except IndexError as error:
-            vector = self.unknowns.kind.plain and not self.shape
-            cause = "it is one vector; a batch of numbers is declared with scalar=True" if vector else error
+            one_vector = self.kind.plain and not self.shape
+            cause = "it is one vector; a batch of numbers is declared with scalar=True" if one_vector else error
             raise OutOfRange(
                 f"the variable {self.name!r} of batch shape {self.shape} cannot take this index: {cause}"
             ) from None
+        if self.sources is None:
+            return Variable(self.declarations, positions)
+        return _drawn_from(self.declarations, positions, np.asarray(self.sources[index]))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -123,21 +156,111 @@ class Variable(Generic[T]):
     def __bool__(self) -> bool:
         return True
 
-    def __array__(self, *args: Any, **options: Any) -> NoReturn:
+    def __array__(self, *args: object, **options: object) -> NoReturn:
         raise InputError(
             f"the variable {self.name!r} stands where numbers are needed; pass it to `add` as an argument "
             "of the residual, or read its value with solution[variable]"
         )
 
     def __repr__(self) -> str:
-        return f"<variable {self.name!r}: {self.unknowns.kind.manifold} of batch shape {self.shape}>"
+        return f"<variable {self.name!r}: {self.kind.manifold} of batch shape {self.shape}>"
+
+    def __reduce__(self) -> storage.Record:
+        declarations = list(self.declarations)
+        return storage.record("Variable", 2, declarations=declarations, positions=self.positions, sources=self.sources)
+
+    __setstate__ = version1.upgrade
+
+
+@storage.reader("Variable", 2)
+def _read_variable(declarations: list[Declaration], positions: np.ndarray, sources: np.ndarray | None) -> Variable:
+    return Variable(declarations, positions, sources)
+
+
+def _drawn_from(declarations: Sequence[Declaration], positions: np.ndarray, sources: np.ndarray) -> Variable:
+    """A handle that keeps only the declarations that it uses, so that a small part of a long stack is cheap."""
+    used = np.unique(sources)
+    if len(used) > 1:
+        return Variable([declarations[k] for k in used], positions, used.searchsorted(sources))
+    return Variable([declarations[used[0] if len(used) else 0]], positions)
+
+
+def _check_stackable(parts: Sequence[Variable]) -> None:
+    if not parts:
+        raise InputError("Variable.stack got no variable; it needs at least one")
+    first = parts[0]
+    for k, part in enumerate(parts):
+        if not isinstance(part, Variable):
+            raise InputError(f"Variable.stack got {part!r:.80} at index {k}; it takes what Problem.variable returns")
+        if part.kind != first.kind or part.shape != first.shape:
+            raise InputError(
+                f"Variable.stack got {part.name!r}, {part.kind} of batch shape {part.shape}, after {first.name!r}, "
+                f"{first.kind} of batch shape {first.shape}; all must have one kind and shape"
+            )
 
 
 class OutOfRange(InputError, IndexError):
     """A handle got an index that it cannot take."""
 
 
-def common_shape(variables: list[Variable]) -> Shape:
+# Where the variables are. Those of one manifold lie end to end as they were declared, and a *place* counts them.
+
+
+class Placed(NamedTuple):
+    """A declaration, and the place of its first variable."""
+
+    declaration: Declaration
+    first: int
+
+
+def is_declared(variable: object, declared: Mapping[bytes, Placed]) -> bool:
+    return isinstance(variable, Variable) and all(own.key in declared for own in variable.declarations)
+
+
+def places_of(variable: Variable, declared: Mapping[bytes, Placed]) -> np.ndarray:
+    """The place of each variable of a handle. `declared` holds a problem's declarations, by key."""
+    if not is_declared(variable, declared):
+        several = isinstance(variable, list | tuple) and any(isinstance(item, Variable) for item in variable)
+        advice = "; join several with hv.Variable.stack" if several else ""
+        raise InputError(f"{variable!r:.80} is not a variable of this problem{advice}")
+    firsts = [declared[declaration.key].first for declaration in variable.declarations]
+    if variable.sources is not None:
+        return variable.positions + np.take(firsts, variable.sources)
+    return np.asarray(variable.positions + firsts[0]) if firsts[0] else variable.positions
+
+
+# Values and shapes
+
+
+def private_copy(value: Array, name: str, of_element: bool) -> np.ndarray:
+    """The numbers in float64, safe from later changes. Nobody can change an element's array, so that is shared."""
+    if of_element and type(value) is np.ndarray:
+        return np.asarray(value, np.float64, order="C")
+    return np.array(as_array(value, name), np.float64, order="C")
+
+
+def read_value(value: Manifold | Array, name: str, scalar: bool) -> tuple[Kind, np.ndarray]:
+    """The kind of a starting value, and a private copy of its numbers, of shape (*batch, P)."""
+    if isinstance(value, Manifold):
+        kind = Kind(type(value), None)
+        params = private_copy(value.params, name, of_element=True)
+        if np.asarray(value.params).dtype != np.float64:
+            params = value.from_params(params).params  # back onto the manifold, to all the new digits
+    else:
+        params = private_copy(value, f"the variable {name!r}", of_element=False)
+        plain = () if scalar else params.shape[-1:]
+        if plain == (0,):
+            raise InputError(f"the variable {name!r} has shape {params.shape}; a vector cannot be empty")
+        if not plain:
+            params = params[..., None]
+        kind = Kind(Rn(params.shape[-1]), plain)
+    if not np.isfinite(params).all():
+        index = first_index(~np.isfinite(params))[:-1]
+        raise InputError(f"the variable {name!r} starts at {params[index]}{place(index)}; it must be finite")
+    return kind, params
+
+
+def common_shape(variables: Sequence[Variable]) -> Shape:
     try:
         return broadcast(variable.shape for variable in variables)
     except InputError:

@@ -1,7 +1,8 @@
 """Symmetric block-sparse matrices and their Cholesky factors. Nothing here knows a group or a residual.
 
-A `Structure` says which blocks meet. It is made once, from the blocks' sizes and groups of cliques. A group
-is an integer array (N, K): each row names the K blocks that one residual touches, with -1 for an absent one.
+A `Pattern` says which blocks meet. It is made from the blocks' sizes and groups of cliques. A group is an
+integer array (N, K): each row names the K blocks that one residual touches, with -1 for an absent one.
+A `Structure` is a pattern together with the ordering and analysis that a factor needs.
 
 >>> structure = Structure([2, 2, 2], [[[-1, 0], [0, 1], [1, 2]]])
 >>> structure.size, structure.offsets.tolist()  # block b is offsets[b]:offsets[b + 1] of every vector
@@ -29,16 +30,16 @@ True
 | `H.zero()`, `H.diagonal()`, `H @ x` | `x` is (size,) or (size, k) |
 | `factor.factorize(shift=0, fixed=None, freeze=False)` | factors H + diag(shift); False if not definite |
 | `factor.solve(b)` | `b` is (size,) or (size, k); the factor stays valid while H is refilled |
-| `factor.frozen`, `.null_space()`, `.follow(x)`, `.free_blocks()` | the free directions that `freeze=True` found |
+| `factor.frozen`, `.null_space()`, `.follow(x)` | the free directions that `freeze=True` found |
 | `factor.inverse_blocks(blocks=None)` | diagonal blocks of the inverse |
 | `structure.resized(sizes)` | the same graph with other block sizes |
 
 A free gauge is found reliably only with `freeze=True`: without it, a pivot that is mere rounding may pass.
-Structures with as many blocks and equal groups share one ordering and analysis for as long as one of them is
-alive, whatever their sizes. Up to `DENSE_LIMIT` scalars all this is dense NumPy, and nothing is compiled.
+Up to `DENSE_LIMIT` scalars all this is dense NumPy, and nothing is compiled.
 """
 
 from hatvee.sparse.interface import Cholesky, Matrix
+from hatvee.sparse.pattern import Pattern
 from hatvee.sparse.structure import DENSE_LIMIT, Structure
 
-__all__ = ["DENSE_LIMIT", "Cholesky", "Matrix", "Structure"]
+__all__ = ["DENSE_LIMIT", "Cholesky", "Matrix", "Pattern", "Structure"]

@@ -6,37 +6,24 @@ factor that share their rows, and is stored as one dense matrix: a supernode, cu
 
 from __future__ import annotations
 
-import zlib
-from collections.abc import Sequence
-from weakref import WeakValueDictionary
-
 import numpy as np
 
 from hatvee import memory
 from hatvee.native.kernels import Pointer, kernel
 from hatvee.sparse.graph import Index, adjacency, count_pairs, edges, group_by, indices
 from hatvee.sparse.ordering import minimum_degree
+from hatvee.sparse.pattern import Pattern
 from hatvee.sparse.tasks import share
 
 WIDEST = 16
-
-_alive: WeakValueDictionary[tuple, Analysis] = WeakValueDictionary()
-
-
-def analyze(sizes: np.ndarray, groups: Sequence[np.ndarray]) -> Analysis:
-    """The analysis of this graph: that of a living structure if there is one, or else a new one."""
-    key = (len(sizes), *((cliques.shape, zlib.crc32(cliques.data)) for cliques in groups))
-    analysis = _alive.get(key)
-    if analysis is None or not all(map(np.array_equal, groups, analysis.groups)):
-        analysis = _alive[key] = Analysis(len(sizes), groups, int(sizes.min()))
-    return analysis
 
 
 class Analysis:
     """The order of elimination, the stored blocks of H, and the panels of its factor."""
 
-    def __init__(self, n: int, groups: Sequence[np.ndarray], smallest: int) -> None:
-        self.groups, pairs = groups, sum(map(count_pairs, groups))
+    def __init__(self, pattern: Pattern) -> None:
+        n, groups, smallest = len(pattern.sizes), pattern.groups, pattern.smallest
+        pairs = sum(map(count_pairs, groups))
         memory.require(60 * pairs, f"the graph of {pairs:,} pairs of variables")
         ends, self.edge_of_pair = edges(n, groups)
         start, neighbors = adjacency(n, ends)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from hatvee import memory
@@ -12,30 +10,28 @@ from hatvee.native.kernels.basics import AHEAD, PADDING, at, prefetch
 from hatvee.native.kernels.product import add_block_times, add_product, add_transpose_times, padded
 from hatvee.native.kernels.sizes import Starts, begin, length
 from hatvee.sparse.interface import Cholesky, Matrix
-from hatvee.sparse.layout import Entries, part
+from hatvee.sparse.layout import Entries, Layout, part
+from hatvee.sparse.pattern import Pattern
 from hatvee.sparse.supernodal import SupernodalCholesky
-
-if TYPE_CHECKING:
-    from hatvee.sparse.structure import Structure
 
 
 class BlockMatrix(Matrix):
     """H as `Entries`."""
 
-    def __init__(self, structure: Structure) -> None:
-        super().__init__(structure)
-        self._layout = structure.layout
+    def __init__(self, pattern: Pattern, layout: Layout) -> None:
+        super().__init__(pattern)
+        self._layout = layout
         count = self._layout.matrix_size
-        memory.require(8 * count, f"the normal matrix of {structure.size:,} unknowns")
+        memory.require(8 * count, f"the normal matrix of {pattern.size:,} unknowns")
         self.values = np.zeros(count + PADDING)
 
     def diagonal(self) -> np.ndarray:
-        diagonal = np.empty(self.structure.size)
-        _diagonal(len(self.structure.sizes), self._layout.entries, self.values, diagonal)
+        diagonal = np.empty(self.pattern.size)
+        _diagonal(len(self.pattern.sizes), self._layout.entries, self.values, diagonal)
         return diagonal
 
     def cholesky(self) -> Cholesky:
-        return SupernodalCholesky(self)
+        return SupernodalCholesky(self, self._layout)
 
     def _add_rows(
         self, group: int, first: int, slots: np.ndarray, J: np.ndarray, r: np.ndarray, weights: np.ndarray | None
@@ -57,7 +53,7 @@ class BlockMatrix(Matrix):
     ) -> None:
         """Add Σ w leftᵀ right to H and Σ w leftᵀ r to the gradient. One `right` may serve every row."""
         (N, m, D), analysis = left.shape, self._layout.analysis
-        cliques, safe = self.structure.groups[group], max(N - 1 - PADDING // (m * D), 0)
+        cliques, safe = self.pattern.groups[group], max(N - 1 - PADDING // (m * D), 0)
         counts = N, safe, len(cliques), len(analysis.rank), m * D if right.ndim == 3 else 0
         shape = self._layout.piece(m), *self._layout.slots(slots)
         graph = *shape, cliques[first:], analysis.edge_of_pair[group][first:], analysis.rank

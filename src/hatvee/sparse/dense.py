@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from hatvee.sparse.interface import NEGLIGIBLE, ROUNDING, Cholesky, Matrix
-
-if TYPE_CHECKING:
-    from hatvee.sparse.structure import Structure
+from hatvee.sparse.pattern import Pattern
 
 BATCH = 1 << 18  # the most entries of element matrices that exist at once
 LONG_RUN = 16  # rows on the same blocks are stacked into one product when there are this many on average
@@ -29,9 +27,9 @@ class _Run(NamedTuple):
 class DenseMatrix(Matrix):
     """H as a square array, with one more row and column that take what belongs to absent blocks."""
 
-    def __init__(self, structure: Structure) -> None:
-        super().__init__(structure)
-        self.values = np.zeros((structure.size + 1, structure.size + 1))
+    def __init__(self, pattern: Pattern) -> None:
+        super().__init__(pattern)
+        self.values = np.zeros((pattern.size + 1, pattern.size + 1))
         self._kept: dict[tuple[int, int, int, bytes], list[_Run]] = {}
 
     def diagonal(self) -> np.ndarray:
@@ -54,14 +52,14 @@ class DenseMatrix(Matrix):
 
     @np.errstate(over="ignore", invalid="ignore")
     def _add_elements(self, group: int, slots: np.ndarray, elements: np.ndarray) -> None:
-        np.add.at(self.values.ravel(), self._places(self.structure.groups[group], slots)[1], elements.ravel())
+        np.add.at(self.values.ravel(), self._places(self.pattern.groups[group], slots)[1], elements.ravel())
 
     def _multiply(self, x: np.ndarray) -> np.ndarray:
         return self.values[:-1, :-1] @ x
 
     def _runs(self, group: int, first: int, count: int, slots: np.ndarray) -> Iterable[_Run]:
         """Those of a small group are kept for the next filling."""
-        key, cliques = (group, first, count, slots.tobytes()), self.structure.groups[group]
+        key, cliques = (group, first, count, slots.tobytes()), self.pattern.groups[group]
         if key not in self._kept:
             runs = self._split(cliques[first : first + count], slots)
             if len(cliques) * slots.item(-1) ** 2 > BATCH:
@@ -80,7 +78,7 @@ class DenseMatrix(Matrix):
 
     def _places(self, cliques: np.ndarray, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The coordinate of each column of each clique's Jacobian, and the entry of H for each pair of them."""
-        index = self.structure.coordinates(cliques, slots)
+        index = self.pattern.coordinates(cliques, slots)
         return index.ravel(), ((index * len(self.values))[:, :, None] + index[:, None, :]).ravel()
 
 
@@ -115,11 +113,11 @@ class DenseCholesky(Cholesky):
         return self._inverse.T @ (self._inverse @ b)
 
     def _inverse_blocks(self, blocks: np.ndarray, size: int) -> np.ndarray:
-        index = self.matrix.structure.offsets[blocks, None] + np.arange(size)
+        index = self.matrix.pattern.offsets[blocks, None] + np.arange(size)
         return self._inverse_entries(index[:, :, None], index[:, None, :])
 
     def _inverse_entries(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
-        inverse = self._solve(np.eye(self.matrix.structure.size))
+        inverse = self._solve(np.eye(self.matrix.pattern.size))
         return (inverse[i, j] + inverse[j, i]) / 2
 
 

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from hatvee import memory
 from hatvee.errors import InputError, SingularError
-
-if TYPE_CHECKING:
-    from hatvee.sparse.structure import Structure
+from hatvee.sparse.pattern import Pattern
 
 # A pivot is vᵀHv, where v moves its coordinate by 1 and lets the earlier ones follow freely.
 NEGLIGIBLE = 1e-13  # a pivot counts as zero below this part of its diagonal entry,
@@ -32,9 +29,9 @@ class Matrix(ABC):
 
     values: np.ndarray
 
-    def __init__(self, structure: Structure) -> None:
-        self.structure = structure
-        self._gradient = np.zeros(structure.size)
+    def __init__(self, pattern: Pattern) -> None:
+        self.pattern = self.structure = pattern
+        self._gradient = np.zeros(pattern.size)
 
     @property
     def gradient(self) -> np.ndarray:
@@ -60,7 +57,7 @@ class Matrix(ABC):
         D is the sum of the slots' `widths`. The columns of absent blocks are ignored. The N rows are the whole
         group, or a contiguous `part` of it.
         """
-        slots, span = self.structure.slots(group, widths), range(len(self.structure.groups[group]))[part]
+        slots, span = self.pattern.slots(group, widths), range(len(self.pattern.groups[group]))[part]
         if span.step != 1:
             raise InputError(f"part is {part}; its step must be 1")
         rows = len(span)
@@ -72,13 +69,13 @@ class Matrix(ABC):
 
     def add_elements(self, group: int, widths: Sequence[int], elements: ArrayLike) -> None:
         """Add one symmetric matrix for each clique of the group, (N, D, D). They need not be definite."""
-        slots, rows = self.structure.slots(group, widths), len(self.structure.groups[group])
+        slots, rows = self.pattern.slots(group, widths), len(self.pattern.groups[group])
         elements = _floats(elements, "elements", (rows, int(slots[-1]), int(slots[-1])))
         if elements.size:
             self._add_elements(group, slots, elements)
 
     def __matmul__(self, x: ArrayLike) -> np.ndarray:
-        return self._multiply(_columns(x, "x", self.structure.size)).reshape(np.shape(x))
+        return self._multiply(_columns(x, "x", self.pattern.size)).reshape(np.shape(x))
 
     @abstractmethod
     def diagonal(self) -> np.ndarray:
@@ -110,8 +107,8 @@ class Cholesky(ABC):
     >>> factor = H.cholesky()
     >>> factor.factorize(), factor.factorize(freeze=True)
     (False, True)
-    >>> factor.frozen, factor.null_space().T, factor.free_blocks()
-    (array([1]), array([[1., 1., 0.]]), array([0, 1]))
+    >>> factor.frozen, factor.null_space().T
+    (array([1]), array([[1., 1., 0.]]))
     """
 
     def __init__(self, matrix: Matrix) -> None:
@@ -126,7 +123,7 @@ class Cholesky(ABC):
         zero in solutions and in the inverse. With `freeze`, the matrix is taken to be semidefinite, and a
         coordinate whose pivot is lost in rounding is left out likewise and listed in `frozen`.
         """
-        size = self.matrix.structure.size
+        size = self.matrix.pattern.size
         self._valid = False
         diagonal = self.matrix.diagonal()
         diagonal += _floats(shift, "shift", (size,)) if np.ndim(shift) else np.asarray(shift)
@@ -144,12 +141,12 @@ class Cholesky(ABC):
     def solve(self, b: ArrayLike) -> np.ndarray:
         """The x of (H + diag(shift)) x = b, for b of shape (size,) or (size, k)."""
         self._require_valid()
-        return self._solve(_columns(b, "b", self.matrix.structure.size)).reshape(np.shape(b))
+        return self._solve(_columns(b, "b", self.matrix.pattern.size)).reshape(np.shape(b))
 
     def inverse_blocks(self, blocks: ArrayLike | None = None) -> np.ndarray:
         """Diagonal blocks of the inverse, (*blocks.shape, s, s), for blocks of one size s; by default all."""
         self._require_valid()
-        sizes = self.matrix.structure.sizes
+        sizes = self.matrix.pattern.sizes
         chosen = np.arange(len(sizes)) if blocks is None else np.asarray(blocks)
         if not chosen.size:
             return np.zeros((*chosen.shape, 0, 0))
@@ -168,23 +165,12 @@ class Cholesky(ABC):
     def null_space(self) -> np.ndarray:
         """A basis of the free directions, (size, len(frozen)). H must not have changed since `factorize`."""
         count = len(self.frozen)
-        memory.require(40 * count * self.matrix.structure.size, f"a basis of {count:,} free directions")
+        memory.require(40 * count * self.matrix.pattern.size, f"a basis of {count:,} free directions")
         return self.follow(np.eye(count))
-
-    def free_blocks(self) -> np.ndarray:
-        """The blocks that some free direction moves, in two solves however many directions there are."""
-        structure, rng = self.matrix.structure, np.random.default_rng(0)
-        scale = np.sqrt(np.abs(self.matrix.diagonal()))[:, None]  # makes coordinates of any unit comparable
-        scale[scale == 0] = 1
-        motion = scale * self.follow(rng.uniform(1, 2, (len(self.frozen), 4)) / scale[self.frozen])
-        # A soft part of the graph magnifies rounding errors into motion, so see how far they alone move it.
-        noise = scale * self.solve(ROUNDING * scale * motion * rng.normal(size=motion.shape))
-        moved = np.abs(motion).max(axis=1) > 1e-8 + 10 * np.abs(noise).max(axis=1)
-        return np.unique(np.repeat(np.arange(len(structure.sizes)), structure.sizes)[moved])
 
     def follow(self, motion: np.ndarray) -> np.ndarray:
         """The free direction that moves the `frozen` coordinates by `motion`, or one for each of its columns."""
-        x = np.zeros((self.matrix.structure.size, *motion.shape[1:]))
+        x = np.zeros((self.matrix.pattern.size, *motion.shape[1:]))
         x[self.frozen] = motion
         return x - self.solve(self.matrix @ x)
 

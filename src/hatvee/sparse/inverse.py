@@ -12,7 +12,7 @@ from __future__ import annotations
 import numpy as np
 
 from hatvee import memory
-from hatvee.native.kernels import Pointer, kernel, step
+from hatvee.native.kernels import Pointer, inline, kernel
 from hatvee.native.kernels.basics import PADDING, at
 from hatvee.native.kernels.product import add_product
 from hatvee.native.kernels.sizes import begin, begins, length, running, spans
@@ -110,7 +110,7 @@ def _invert(count: int, s: Panels, *arrays: Pointer) -> None:
         add_product(width, width, below, -1.0, at(transposed, width * width), width, lower, 1, height, result, height)
 
 
-@step
+@inline
 def _find(values: Pointer, low: int, high: int, value: int) -> int:
     """The place of a value in a sorted range."""
     while values[low] != value:

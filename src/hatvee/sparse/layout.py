@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hatvee.native.kernels import Constant, Flat, Pointer, step
+from hatvee.native.kernels import Constant, Flat, Pointer, inline
 from hatvee.native.kernels.basics import at
 from hatvee.native.kernels.sizes import UNROLLED, Starts, begin, begins, running, spans
 from hatvee.sparse.analysis import Analysis
+from hatvee.sparse.pattern import Pattern
 
 
 class Entries(NamedTuple):
@@ -38,7 +39,7 @@ class Panels(NamedTuple):
     update_row: Pointer  # the first q of that panel whose rows[q] lies in the target
 
 
-@step
+@inline
 def extent(s: Panels, p: int) -> tuple[int, int, int]:
     """A panel's first column, its width and its height, in scalars."""
     first = begin(s.offset, s.first[p])
@@ -46,7 +47,7 @@ def extent(s: Panels, p: int) -> tuple[int, int, int]:
     return first, begin(s.offset, s.first[p + 1]) - first, height
 
 
-@step
+@inline
 def part(e: Entries, x: Pointer, k: int, block: int) -> Pointer:
     """A block's rows of one of the caller's arrays (size, k)."""
     return at(x, k * begin(e.origin, e.order[block]))
@@ -63,7 +64,8 @@ def _starts(a: Analysis, common: int, sizes: np.ndarray, offsets: np.ndarray) ->
 class Layout:
     """An analysis with sizes, whose `common` value is 0 if they differ."""
 
-    def __init__(self, analysis: Analysis, common: int, sizes: np.ndarray, offsets: np.ndarray) -> None:
+    def __init__(self, pattern: Pattern, analysis: Analysis) -> None:
+        common, sizes, offsets = pattern.smallest if pattern.uniform else 0, pattern.sizes, pattern.offsets
         a = self.analysis = analysis
         self.unit = common if common in UNROLLED else 1
         origin, offset, level, start = _starts(a, common, sizes, offsets)

@@ -13,7 +13,7 @@ import math
 import numpy as np
 
 from hatvee import memory
-from hatvee.native.kernels import Pointer, kernel, step
+from hatvee.native.kernels import Pointer, inline, kernel
 from hatvee.native.kernels.basics import short_loop
 from hatvee.sparse.graph import Index, group_by, indices
 
@@ -82,20 +82,20 @@ def _bypass(n: int, write: bool, *arrays: Pointer) -> int:
     return end
 
 
-@step
+@inline
 def _score(degree: int, joined: int, weight: int) -> int:
     """About the root of a variable's fill, when `joined` of its neighbours are a clique already."""
     return int(GRADES * math.sqrt((degree * (degree - 1) - joined * (joined - 1)) / math.sqrt(weight)))
 
 
-@step
+@inline
 def _link(i: int, head: int, after: Pointer, before: Pointer) -> None:
     after[i], before[i] = after[head], head
     before[after[head]] = i
     after[head] = i
 
 
-@step
+@inline
 def _unlink(i: int, after: Pointer, before: Pointer) -> None:
     before[after[i]], after[before[i]] = before[i], after[i]
 

@@ -13,7 +13,7 @@ import math
 import numpy as np
 
 from hatvee import threads
-from hatvee.native.kernels import Pointer, kernel, step
+from hatvee.native.kernels import Pointer, inline, kernel
 from hatvee.native.kernels.basics import AHEAD, at, claim, prefetch, publish, short_loop, wait_for
 from hatvee.native.kernels.product import add_block_times, add_transpose_times, padded
 from hatvee.native.kernels.simd import add_scaled_rows, scaled_copy
@@ -61,7 +61,7 @@ def _solve(count: int, panels: int, e: Entries, s: Panels, *arrays: Pointer | St
                 publish(at(done_back, p))
 
 
-@step
+@inline
 def _collect(e: Entries, s: Panels, L: Pointer, target: int, low: int, done: Pointer, k: int, x: Pointer) -> None:
     """Take from a panel's rows of x the part of the panels before `low`, which belong to other tasks."""
     for update in range(s.update_start[target], s.update_start[target + 1]):
@@ -74,7 +74,7 @@ def _collect(e: Entries, s: Panels, L: Pointer, target: int, low: int, done: Poi
             _subtract(e, s, L, p, q, s.update_row[update], end, k, part(e, x, k, s.rows[q]), x)
 
 
-@step
+@inline
 def _forward(e: Entries, s: Panels, L: Pointer, p: int, q: int, end: int, k: int, x: Pointer) -> None:
     """Solve for the block `rows[q]` of panel p, and take its part from the later ones before `end`."""
     column, top, height = _column(s, L, p, q)
@@ -88,7 +88,7 @@ def _forward(e: Entries, s: Panels, L: Pointer, p: int, q: int, end: int, k: int
     _subtract(e, s, L, p, q, q + 1, end, k, own, x)
 
 
-@step
+@inline
 def _subtract(
     e: Entries, s: Panels, L: Pointer, p: int, q: int, low: int, end: int, k: int, own: Pointer, x: Pointer
 ) -> None:
@@ -103,7 +103,7 @@ def _subtract(
         add_block_times(k, length(s.level, b), n, -1.0, block, height, own, part(e, x, k, s.rows[b]))
 
 
-@step
+@inline
 def _backward(e: Entries, s: Panels, L: Pointer, p: int, q: int, k: int, x: Pointer) -> None:
     """Take the later blocks' part from `rows[q]`, and solve for it."""
     column, top, height = _column(s, L, p, q)
@@ -131,13 +131,13 @@ def _backward(e: Entries, s: Panels, L: Pointer, p: int, q: int, k: int, x: Poin
     _copy(n, k, own, home)
 
 
-@step
+@inline
 def _below(s: Panels, p: int) -> int:
     """Where the rows of panel p begin that are not its own columns."""
     return s.row_start[p] + s.first[p + 1] - s.first[p]
 
 
-@step
+@inline
 def _rows_before(s: Panels, p: int, block: int) -> int:
     """Where those rows of panel p end that come before this later block."""
     end = s.row_start[p + 1]
@@ -146,14 +146,14 @@ def _rows_before(s: Panels, p: int, block: int) -> int:
     return end
 
 
-@step
+@inline
 def _column(s: Panels, L: Pointer, p: int, q: int) -> tuple[Pointer, int, int]:
     """The column of panel p that `rows[q]` heads, as an address to which levels are added, its top level and height."""
     top, height = begin(s.level, s.row_start[p]), extent(s, p)[2]
     return at(L, s.start[p] + (begin(s.level, q) - top) * height - top), top, height
 
 
-@step
+@inline
 def _substitute(n: int, k: int, j: int, low: int, high: int, T: Pointer, stride: int, scale: float, x: Pointer) -> None:
     """Row j of x less the solved rows low:high times T's numbers, and scaled."""
     for c in range(k):
@@ -164,7 +164,7 @@ def _substitute(n: int, k: int, j: int, low: int, high: int, T: Pointer, stride:
         x[j * k + c] = value * scale
 
 
-@step
+@inline
 def _copy(n: int, k: int, source: Pointer, target: Pointer) -> None:
     for i in range(n):
         if k == 1:

@@ -13,14 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from hatvee import memory, threads
-from hatvee.native.kernels import Pointer, kernel, step
+from hatvee.native.kernels import Pointer, inline, kernel
 from hatvee.native.kernels.basics import PADDING, at, claim, give_way, observe, prefetch, publish, short_loop
 from hatvee.native.kernels.product import add_product
 from hatvee.native.kernels.simd import COLUMNS, divide_strip, scaled_copy, spread_bytes
 from hatvee.native.kernels.sizes import Starts, begin, hold, length, registers, run_length, unrolled
 from hatvee.sparse.interface import NEGLIGIBLE, ROUNDING, Cholesky, Matrix
 from hatvee.sparse.inverse import inverse_blocks, inverse_entries
-from hatvee.sparse.layout import Entries, Panels, extent, part
+from hatvee.sparse.layout import Entries, Layout, Panels, extent, part
 from hatvee.sparse.substitution import solve
 
 # The rounding error of a pivot grows with vᵀ diag(H) v. Forward substitution on random vectors of covariance
@@ -45,9 +45,9 @@ class _Target(NamedTuple):
 class SupernodalCholesky(Cholesky):
     """The factor as `Panels`."""
 
-    def __init__(self, matrix: Matrix) -> None:
+    def __init__(self, matrix: Matrix, layout: Layout) -> None:
         super().__init__(matrix)
-        self._layout, size = matrix.structure.layout, matrix.structure.size
+        self._layout, size = layout, matrix.pattern.size
         count = self._layout.factor_size + PADDING
         memory.require(8 * (count + (PROBES + 4) * size), f"the Cholesky factor of {size:,} unknowns")
         self._values = np.empty(count)
@@ -72,7 +72,7 @@ class SupernodalCholesky(Cholesky):
         return inverse_blocks(self._layout, self._values, blocks, size)
 
     def _inverse_entries(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
-        return inverse_entries(self._layout, self._values, self.matrix.structure.sizes, i, j)
+        return inverse_entries(self._layout, self._values, self.matrix.pattern.sizes, i, j)
 
 
 @kernel
@@ -102,7 +102,7 @@ def _factorize(count: int, blocks: int, freeze: bool, e: Entries, s: Panels, *ar
             publish(at(done, p))
 
 
-@step
+@inline
 def _load(e: Entries, s: Panels, blocks: int, p: int, H: Pointer, diagonal: Pointer, t: _Target) -> None:
     """Set panel p to its columns of H, and draw its probes."""
     for q in range(s.row_start[p], s.row_start[p + 1]):
@@ -128,7 +128,7 @@ def _load(e: Entries, s: Panels, blocks: int, p: int, H: Pointer, diagonal: Poin
                 _draw_probes(begin(s.offset, j) + c, own[c], at(t.probes, PROBES * (left + c)))
 
 
-@step
+@inline
 def _draw_probes(place: int, variance: float, probes: Pointer) -> None:
     """Uniform numbers: the bytes of a hash of their place."""
     bits = (place + 1) * 0x2545F4914F6CDD1D
@@ -138,7 +138,7 @@ def _draw_probes(place: int, variance: float, probes: Pointer) -> None:
     spread_bytes(bits ^ (bits >> 32 & 0xFFFFFFFF), scale, probes)
 
 
-@step
+@inline
 def _update(s: Panels, L: Pointer, probes: Pointer, update: int, heads: Pointer, levels: Pointer, t: _Target) -> None:
     """Subtract an earlier panel's part: block by block if it is small, else in runs that are contiguous in both."""
     earlier = s.update_source[update]
@@ -160,7 +160,7 @@ def _update(s: Panels, L: Pointer, probes: Pointer, update: int, heads: Pointer,
         _subtract(heads, levels, 0, count, source, depth, stride, below, t)
 
 
-@step
+@inline
 def _subtract(
     heads: Pointer,
     levels: Starts,
@@ -188,7 +188,7 @@ def _subtract(
             add_product(PROBES, columns, depth, -1.0, probes, PROBES, B, down, 1, C, PROBES)
 
 
-@step
+@inline
 def _finish(t: _Target, left: int, n: int, diagonal: Pointer, square: Pointer) -> bool:
     """A strip of n columns: subtract the panel's earlier ones, factor its top square, and divide the rest."""
     A, corner, probe = at(t.values, left), at(t.values, left * (t.height + 1)), at(t.probes, PROBES * left)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from hatvee.native.kernels import Pointer, kernel, step
+from hatvee.native.kernels import Pointer, inline, kernel
 
 SUBTREES = 4  # for each thread, about; with more, too much passes from one cache to another
 CHAIN = 20_000  # products of blocks, about, that repay handing a chain to another thread
@@ -48,7 +48,7 @@ def _cut(panels: int, parts: int, *arrays: Pointer) -> int:
     return count
 
 
-@step
+@inline
 def _work(first: Pointer, row_start: Pointer, p: int) -> int:
     height = row_start[p + 1] - row_start[p]
     return ((first[p + 1] - first[p]) * height + 20) * height
