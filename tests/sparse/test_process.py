@@ -32,12 +32,19 @@ def run(code, **environment):
 
 
 def test_a_small_problem_needs_only_numpy():
-    run("solve(40); assert not {'numba', 'scipy', 'llvmlite'} & set(sys.modules)")
+    run("solve(40); assert not {'scipy', 'llvmlite'} & set(sys.modules)")
 
 
-def test_a_warm_start_needs_no_numba():
+def test_a_warm_start_compiles_nothing_and_needs_no_scipy():
     run("solve(100)")
-    run("solve(100); assert not {'numba', 'scipy'} & set(sys.modules)")
+    code = """
+import os
+from hatvee import compiling
+compiling.listeners.append(os.abort)
+solve(100)
+assert "scipy" not in sys.modules
+"""
+    run(code)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
@@ -84,14 +91,9 @@ from hatvee.native import machine
 machine.host = lambda: ("generic", "")
 solve(300, 7)
 from hatvee.native.kernels import simd
-assert simd.LANES == 4 and "numba" in sys.modules
+assert simd.LANES == 4
 """
     run(code, HATVEE_CACHE=os.devnull)
-
-
-def test_a_switched_off_numba_is_named():
-    with pytest.raises(AssertionError, match="InputError: NUMBA_DISABLE_JIT is set"):
-        run("solve(100)", HATVEE_CACHE=os.devnull, NUMBA_DISABLE_JIT="1")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it calls mprotect")
@@ -107,13 +109,14 @@ for room in rooms:
     assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(room.ctypes.data + ROOM), mmap.PAGESIZE, 0) == 0
 
 def guarded(kernel, kinds):
-    def call(result, error, arrays):
+    def call(arrays):
         pairs = [(a, np.ndarray(a.shape, a.dtype, rooms[k], ROOM - a.nbytes)) for k, a in enumerate(arrays)]
         for array, moved in pairs:
             moved[...] = array
-        load(kernel, kinds)(result, error, tuple(moved for _, moved in pairs))
+        result = load(kernel, kinds)(tuple(moved for _, moved in pairs))
         for array, moved in [(array, moved) for array, moved in pairs if array.tobytes() != moved.tobytes()]:
             array[...] = moved
+        return result
     return call
 
 kernels.kernel._load = guarded

@@ -13,6 +13,7 @@ from scipy.spatial.transform import Rotation
 
 import hatvee as hv
 from hatvee import SE3, SO3
+from hatvee.native import ir
 from hatvee.native.lines import Signature
 from hatvee.native.lines.branches import branches
 from hatvee.native.lines.entry import entry
@@ -81,7 +82,7 @@ def test_the_loop_for_long_batches_gives_the_same_digits(G, dtype, rng):
     for name, args in {"exp": [tau[0]], "log": [X], "compose": [X, Y], "minus_right": [X, Y]}.items():
         formula = getattr(G._run, name)
         short = formula(*args)
-        repeats = 2 * formula.program.kernels[np.dtype(dtype)]._thread_rows // len(X) + 1
+        repeats = 2 * formula.program.kernels[np.dtype(dtype)].rows_per_thread // len(X) + 1
         long = formula(*(np.tile(x, (repeats, 1)) for x in args))
         np.testing.assert_array_equal(long, np.tile(short, (repeats, 1)), name)
 
@@ -303,7 +304,7 @@ def test_the_code_assembles_for_arm():
     except RuntimeError:
         pytest.skip("this build of LLVM has no Arm target")
     signature = Signature(((7,),), ((6,),), np.dtype(float), ())
-    module = llvm.parse_assembly(loop(SE3._run.log.program.line, signature, 32) + entry(signature, 1000))
+    module = llvm.parse_assembly(ir.module([loop(SE3._run.log.program.line, signature, 32), entry(signature, 1000)]))
     assert "fmla" in target.create_target_machine().emit_assembly(module)
 
 

@@ -1,27 +1,59 @@
-"""From LLVM IR to code in memory, for this processor. Object code is kept on disk, so it compiles once."""
+"""From LLVM IR to code in memory, for this processor. This is the only file that calls LLVM."""
 
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import cache
-from pathlib import Path
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import llvmlite
 import llvmlite.binding as llvm
-import platformdirs
 
 from hatvee import compiling, memory
+from hatvee.native import cache as disk
 
-# Where compiled code finds a tuple's items and an array's data, as CPython's and NumPy's C interfaces publish.
-TUPLE_ITEMS, ARRAY_DATA = tuple.__basicsize__, object.__basicsize__
+# LLVM's older linker places a module's code and its constants separately. On Arm they can land too far apart to refer
+# to each other, and the process aborts. JITLink keeps them together, but llvmlite does not offer it on Windows.
+_JIT_LINK = sys.platform != "win32"
+_CODE_MODEL = {"reloc": "pic", "codemodel": "small"} if _JIT_LINK else {}
 
+
+class Module(NamedTuple):
+    """Code to load. Its `source` is asked for only if no machine code is kept under its `key`."""
+
+    key: str
+    source: Callable[[], str]
+    exports: Sequence[str]
+    imports: Mapping[str, int] = MappingProxyType({})  # addresses by name, which differ from run to run
+    optimize: bool = False  # whether LLVM's optimiser should run before its code generator
+
+
+class Library:
+    """A loaded module. Its code stays in memory for as long as something refers to this object."""
+
+    def __init__(self, addresses: dict[str, int]):
+        self.addresses = addresses
+
+    def function(self, name: str, prototype: Callable[[int], Any]) -> Any:
+        """An exported function, as an instance of a ctypes prototype. It keeps the library alive."""
+        function = prototype(self.addresses[name])
+        function.library = self
+        return function
+
+
+# Every call into LLVM holds this lock, and so does a fork, so that a child never inherits LLVM half-way through a job.
+# Whoever holds it must import nothing and take no other lock: other handlers of the fork may already have that one.
 _lock = threading.RLock()
-_loaded: dict[str, Any] = {}  # never unloaded: Python's function objects point into this code
+_linked: dict[str, llvm.ResourceTracker] = {}
+_in_use: WeakValueDictionary[str, Library] = WeakValueDictionary()
+_serial_numbers = itertools.count()
 
 memory.keep_freed_pages()
 if hasattr(os, "register_at_fork"):
@@ -31,7 +63,8 @@ if hasattr(os, "register_at_fork"):
 @cache
 def host() -> tuple[str, str]:
     """The processor's name and features."""
-    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    with _lock:
+        return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
 
 
 def vector_bytes() -> int:
@@ -39,44 +72,74 @@ def vector_bytes() -> int:
     return 64 if "+avx512vl" in host()[1] else 32
 
 
-def load(key: str, exports: Sequence[str], imports: Mapping[str, int], source: Callable[[], str]) -> list[int]:
-    """The addresses of a module's `exports`. Its `source` is asked for only if no code is kept under this `key`."""
-    name = hashlib.sha256(repr((key, host(), llvmlite.__version__)).encode()).hexdigest()
+def load(module: Module) -> Library:
+    """Find a module's code in memory or on disk, or else compile it."""
+    identity = module.key, module.optimize, host(), sys.platform, _CODE_MODEL, llvmlite.__version__
+    name = hashlib.sha256(repr(identity).encode()).hexdigest()
     with _lock:
-        if name not in _loaded:
-            library = llvm.JITLibraryBuilder().add_object_img(_object_code(name, source)).add_current_process()
-            for symbol, address in imports.items():
-                library.import_symbol(symbol, address)
-            for symbol in exports:
-                library.export_symbol(symbol)
-            _loaded[name] = library.link(_linker(), name)
-        return [_loaded[name][symbol] for symbol in exports]
+        if name in _linked:
+            return _library(name, module)
+    code = disk.read(name)
+    if code is None:
+        compiling.announce()
+        code = _compile(module.source(), module.optimize)
+        disk.write(name, code)
+    with _lock:
+        if name not in _linked:  # another thread may have been quicker
+            _unload_unused()
+            _linked[name] = _link(code, module)
+        return _library(name, module)
 
 
-def _object_code(name: str, source: Callable[[], str]) -> bytes:
-    """A stored file is the code after its own hash, so that a damaged or half-written one is compiled again."""
-    path = Path(os.environ.get("HATVEE_CACHE") or platformdirs.user_cache_dir("hatvee"), name)
-    with suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:32] == hashlib.sha256(stored[32:]).digest():
-            return stored[32:]
-    compiling.announce()
-    module = llvm.parse_assembly(source(), llvm.create_context())
-    module.triple = llvm.get_process_triple()
-    code: bytes = _target().emit_object(module)
-    with suppress(OSError):  # without a cache, each process compiles for itself
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        path.write_bytes(hashlib.sha256(code).digest() + code)
+def _library(name: str, module: Module) -> Library:
+    addresses = {symbol: _linked[name][symbol] for symbol in module.exports}
+    return _in_use.setdefault(name, Library(addresses))
+
+
+def _unload_unused() -> None:
+    """This is not left to the garbage collector, which would call LLVM without the lock."""
+    for name in _linked.keys() - _in_use.keys():
+        _linked.pop(name).close()
+
+
+def _compile(source: str, optimize: bool) -> bytes:
+    with _lock, llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+        module.triple = llvm.get_process_triple()
+        module.data_layout = str(_target().target_data)
+        if optimize:
+            module.verify()
+            _optimize(module)
+        code: bytes = _target().emit_object(module)
     return code
 
 
+def _optimize(module: llvm.ModuleRef) -> None:
+    with (
+        llvm.create_pipeline_tuning_options(speed_level=3) as options,
+        llvm.create_pass_builder(_target(), options) as builder,
+        builder.getModulePassManager() as passes,
+    ):
+        passes.run(module, builder)
+
+
+def _link(code: bytes, module: Module) -> llvm.ResourceTracker:
+    library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for symbol, address in module.imports.items():
+        library.import_symbol(symbol, address)
+    for symbol in module.exports:
+        library.export_symbol(symbol)
+    # LLVM never takes a name twice, even if Ctrl-C cut the first attempt short or the code was unloaded since.
+    return library.link(_linker(), f"hatvee {next(_serial_numbers)}")
+
+
 @cache
-def _target() -> Any:
+def _target() -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(*host(), opt=2, jit=True)
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(*host(), opt=2, jit=True, **_CODE_MODEL)
 
 
 @cache
-def _linker() -> Any:
-    return llvm.create_lljit_compiler(_target())
+def _linker() -> llvm.LLJIT:
+    return llvm.create_lljit_compiler(_target(), use_jit_link=_JIT_LINK)

@@ -8,23 +8,39 @@ whose shape is constant is written out where it stands.
 from __future__ import annotations
 
 from functools import cache
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from llvmlite import ir
 
-from hatvee.native import machine
-from hatvee.native.kernels import Pointer, operation, step
-from hatvee.native.kernels.basics import DOUBLE, INT, PADDING, VOID, constant, counting, least
+from hatvee.native import ir, machine
+from hatvee.native.kernels.basics import PADDING
 from hatvee.native.kernels.fingerprint import toolchain
-from hatvee.native.kernels.simd import COLUMNS, LANES, VECTORS, Vectors, keep_rolled
+from hatvee.native.kernels.language import Pointer, inline, operation
+from hatvee.native.kernels.simd import COLUMNS, LANES, VECTORS, Size, Vectors, require_doubles
 
 _ZEROS = np.zeros(PADDING)
-_WIDEST = 9  # a lower tile may be wider
-_SHAPES = VECTORS + 2, _WIDEST + 2  # the table goes by vectors and columns; the last of each is "more"
+_WIDEST = 9  # columns in a tile, which has fewer than `VECTORS` vectors if it has more than `COLUMNS`
+_TABLE = "hatvee_tiles"  # kernels find it by name, since an address could not be kept on disk
+_TABLE_SHAPE = VECTORS + 2, _WIDEST + 2  # by vectors and columns; the last of each stands for "more"
 
-_ARRAY = DOUBLE.as_pointer()
-_FUNCTION = ir.FunctionType(VOID, [INT, INT, INT, DOUBLE, _ARRAY, INT, _ARRAY, INT, INT, _ARRAY, INT])
+
+class _Product(NamedTuple):
+    """`C[i + j ldc] += α Σₖ A[i + k lda] B[k down + j across]` for i < m, j < n and k < depth."""
+
+    m: Size
+    n: Size
+    depth: Size
+    alpha: ir.Operand
+    A: ir.Address
+    lda: Size
+    B: ir.Address
+    down: Size
+    across: Size
+    C: ir.Address
+    ldc: Size
+
+
+_PARAMETERS = [*[ir.INT] * 3, ir.DOUBLE, ir.POINTER, ir.INT, ir.POINTER, ir.INT, ir.INT, ir.POINTER, ir.INT]
 
 
 def padded(array: np.ndarray) -> np.ndarray:
@@ -33,33 +49,21 @@ def padded(array: np.ndarray) -> np.ndarray:
 
 
 @operation
-def add_product(
-    builder: Any,
-    m: Any,
-    n: Any,
-    depth: Any,
-    alpha: Any,
-    A: Any,
-    lda: Any,
-    B: Any,
-    down: Any,
-    across: Any,
-    C: Any,
-    ldc: Any,
-) -> None:
-    """`C[i + j ldc] += α Σₖ A[i + k lda] B[k down + j across]` for i < m, j < n and k < depth.
+def add_product(code: ir.Function, *args: Pointer) -> None:
+    """`add_product(m, n, depth, alpha, A, lda, B, down, across, C, ldc)` computes a `_Product`.
 
     A may be read in whole vectors, so its buffer must go on for `PADDING` more numbers.
     """
-    rows, columns, args = constant(m), constant(n), [m, n, depth, alpha, A, lda, B, down, across, C, ldc]
-    if rows and columns:
-        simd = Vectors(builder, rows)
-        _tile(simd, [(first, simd.lanes, count) for first, count in simd.cover(rows)], columns, constant(depth), args)
+    product = _Product(*args)
+    require_doubles(product.A, product.B, product.C)
+    if isinstance(product.m, int) and isinstance(product.n, int):
+        simd = Vectors(code, product.m)
+        _write_tile(simd, product, [count for _, count in simd.cover(product.m)], product.n)
     else:
-        _jump(builder, args)
+        _call_tile(code, product)
 
 
-@step
+@inline
 def add_block_times(k: int, rows: int, columns: int, alpha: float, M: Pointer, ld: int, x: Pointer, y: Pointer) -> None:
     """y += α M x, for a block M by columns, and x and y by rows of k numbers."""
     if k == 1:
@@ -68,7 +72,7 @@ def add_block_times(k: int, rows: int, columns: int, alpha: float, M: Pointer, l
         add_product(k, rows, columns, alpha, x, k, M, ld, 1, y, k)
 
 
-@step
+@inline
 def add_transpose_times(
     k: int, rows: int, columns: int, alpha: float, M: Pointer, ld: int, x: Pointer, y: Pointer
 ) -> None:
@@ -76,97 +80,104 @@ def add_transpose_times(
     add_product(k, columns, rows, alpha, x, k, M, 1, ld, y, k)
 
 
-def _jump(builder: Any, args: Any) -> None:
-    vectors = builder.udiv(builder.add(args[0], INT(LANES - 1)), INT(LANES))
-    row = builder.mul(least(builder, vectors, INT(VECTORS + 1)), INT(_WIDEST + 2))
-    index = builder.add(row, least(builder, args[1], INT(_WIDEST + 1)))
-    builder.call(builder.load(builder.gep(_table(builder.module), [INT(0), index])), args)
+def _write_tile(simd: Vectors, product: _Product, heights: list[Size], columns: int) -> None:
+    """The product on one tile. `heights` says how many rows of C each of its vectors holds."""
+    code = simd.code
+    tile = [(v, j) for j in range(columns) for v in range(len(heights))]
 
-
-def _table(module: Any) -> Any:
-    """Kernels find it by name, since an address could not be kept on disk."""
-    kind = ir.ArrayType(_FUNCTION.as_pointer(), _SHAPES[0] * _SHAPES[1])
-    return module.globals.get("hatvee_tiles") or ir.GlobalVariable(module, kind, "hatvee_tiles")
-
-
-def _tile(simd: Vectors, vectors: list[tuple[int, int, Any]], columns: int, unrolled: int | None, args: Any) -> None:
-    """The product on one tile. Each vector is its first row, and how many rows it takes of A and of C."""
-    _, _, depth, alpha, A, lda, B, down, across, C, ldc = args
-    builder, tile = simd.builder, [(v, j) for j in range(columns) for v in range(len(vectors))]
-
-    def address(base: Any, index: Any, stride: Any, row: int = 0) -> Any:
-        return builder.gep(builder.gep(base, [builder.mul(index, stride)]), [INT(row)])
-
-    def add_term(k: Any, sums: list[Any]) -> list[Any]:
-        a = [simd.load(address(A, k, lda, row), count) for row, count, _ in vectors]
-        b = [simd.splat(builder.load(address(address(B, k, down), INT(j), across))) for j in range(columns)]
+    def add_term(k: Size, sums: list[ir.Value]) -> list[ir.Value]:
+        column = product.A.at(k * product.lda)
+        row = product.B.at(k * product.down)
+        a = [simd.load(column.at(v * simd.lanes), simd.lanes) for v in range(len(heights))]
+        b = [simd.splat(row[j * product.across]) for j in range(columns)]
         return [simd.multiply_add(a[v], b[j], partial) for (v, j), partial in zip(tile, sums, strict=True)]
 
-    with builder.if_then(builder.icmp_signed(">", depth, INT(0)), likely=True):
-        if unrolled:
-            totals = [builder.fneg(simd.zero)] * len(tile)  # adding to -0 changes nothing, so LLVM drops it
-            for k in range(unrolled):
-                totals = add_term(INT(k), totals)
-        else:  # a loop whose phi nodes are the tile
-            entry, loop, finish = builder.block, builder.append_basic_block(), builder.append_basic_block()
-            builder.branch(loop)
-            builder.position_at_end(loop)
-            k, sums = builder.phi(INT), [builder.phi(simd.type) for _ in tile]
-            totals, following = add_term(k, sums), builder.add(k, INT(1))
-            for phi, later in zip([k, *sums], [following, *totals], strict=True):
-                phi.add_incoming(INT(0) if phi is k else simd.zero, entry)
-                phi.add_incoming(later, loop)
-            keep_rolled(builder.cbranch(builder.icmp_signed("<", following, depth), loop, finish))
-            builder.position_at_end(finish)
+    def add_unrolled_terms(depth: int) -> list[ir.Value]:
+        sums = [code.constant(simd.type, -0.0)] * len(tile)  # adding to -0 changes nothing, so LLVM drops it
+        for k in range(depth):
+            sums = add_term(k, sums)
+        return sums
+
+    def add_terms_in_loop() -> list[ir.Value]:
+        body = code.new_block()
+        after = code.new_block()
+        k = code.phi(ir.INT, body)
+        partials = [code.phi(simd.type, body) for _ in tile]
+        for phi in k, *partials:
+            code.feed(phi, 0)
+        code.jump(body)
+        code.block = body
+        sums = add_term(k, partials)
+        following = k + 1
+        for phi, value in zip([k, *partials], [following, *sums], strict=True):
+            code.feed(phi, value)
+        code.branch(following < product.depth, body, after, ir.KEEP_ROLLED)  # it mostly runs a few times
+        code.block = after
+        return sums
+
+    with code.when(code.convert(product.depth, ir.INT) > 0, ir.LIKELY):
+        sums = add_unrolled_terms(product.depth) if isinstance(product.depth, int) else add_terms_in_loop()
 
         # All loads come before all stores, since a load that overlaps a partial store has to wait for it.
-        places, factor = [(address(C, INT(j), ldc, vectors[v][0]), vectors[v][2]) for v, j in tile], simd.splat(alpha)
-        results = [simd.multiply_add(factor, total, simd.load(*at)) for at, total in zip(places, totals, strict=True)]
+        places = [(product.C.at(j * product.ldc).at(v * simd.lanes), heights[v]) for v, j in tile]
+        alpha = simd.splat(product.alpha)
+        results = [simd.multiply_add(alpha, total, simd.load(*at)) for at, total in zip(places, sums, strict=True)]
         for place, result in zip(places, results, strict=True):
             simd.store(result, *place)
 
 
-def _one_tile(module: Any, vectors: int, columns: int) -> Any:
+def _call_tile(code: ir.Function, product: _Product) -> None:
+    """Call the function that the table has for the product's shape."""
+    args = [code.convert(arg, type) for arg, type in zip(product, _PARAMETERS, strict=True)]
+    m, n = args[:2]
+    vectors = code.binary("udiv", m + (LANES - 1), LANES)
+    row = code.intrinsic("smin", vectors, _TABLE_SHAPE[0] - 1)
+    column = code.intrinsic("smin", n, _TABLE_SHAPE[1] - 1)
+    entry = code.offset(code.symbol(_TABLE), row * _TABLE_SHAPE[1] + column, ir.POINTER)
+    code.call(ir.VOID, code.load(ir.POINTER, entry), *args)
+
+
+def _new_function(name: str) -> tuple[ir.Function, _Product]:
+    code = ir.Function(name, ir.VOID, _PARAMETERS, private=True)
+    args: list[Pointer] = [ir.Address(arg, np.float64) if arg.type == ir.POINTER else arg for arg in code.arguments]
+    return code, _Product(*args)
+
+
+def _one_tile(vectors: int, columns: int) -> ir.Function:
     """The function for one shape of tile. Its last vector may be partly filled."""
-    function = ir.Function(module, _FUNCTION, f"hatvee_tile_{vectors}_{columns}")
-    builder, full = ir.IRBuilder(function.append_basic_block()), (vectors - 1) * LANES
-    last = full, LANES, builder.sub(function.args[0], INT(full))
-    parts = [*((row, LANES, LANES) for row in range(0, full, LANES)), last]
-    _tile(Vectors(builder), parts, columns, None, function.args)
-    builder.ret_void()
-    return function
+    code, product = _new_function(f"tile_{vectors}_{columns}")
+    heights = [*[LANES] * (vectors - 1), product.m - (vectors - 1) * LANES]
+    _write_tile(Vectors(code), product, heights, columns)
+    code.finish()
+    return code
 
 
-def _tile_by_tile(module: Any) -> Any:
+def _tile_by_tile() -> ir.Function:
     """The function for every other shape."""
-    function = ir.Function(module, _FUNCTION, "hatvee_tile_by_tile")
-    m, n, depth, alpha, A, lda, B, down, across, C, ldc = function.args
-    builder = ir.IRBuilder(function.append_basic_block())
-    with counting(builder, m, LANES * VECTORS) as i, counting(builder, n, COLUMNS) as j:
-        rows = least(builder, builder.sub(m, i), INT(LANES * VECTORS))
-        columns = least(builder, builder.sub(n, j), INT(COLUMNS))
-        left, right = builder.gep(A, [i]), builder.gep(B, [builder.mul(j, across)])
-        target = builder.gep(C, [builder.add(i, builder.mul(j, ldc))])
-        _jump(builder, [rows, columns, depth, alpha, left, lda, right, down, across, target, ldc])
-    builder.ret_void()
-    return function
+    code, product = _new_function("tile_by_tile")
+    with code.counting(product.m, LANES * VECTORS) as i, code.counting(product.n, COLUMNS) as j:
+        tile = product._replace(
+            m=code.intrinsic("smin", product.m - i, LANES * VECTORS),
+            n=code.intrinsic("smin", product.n - j, COLUMNS),
+            A=product.A.at(i),
+            B=product.B.at(j * product.across),
+            C=product.C.at(i + j * product.ldc),
+        )
+        _call_tile(code, tile)
+    code.finish()
+    return code
+
+
+def _table_source() -> str:
+    general = _tile_by_tile()
+    table = []
+    for vectors, columns in np.ndindex(_TABLE_SHAPE):
+        fits = vectors <= VECTORS and columns <= _WIDEST and 0 < vectors * columns <= VECTORS * COLUMNS
+        table.append(_one_tile(vectors, columns) if fits else general)
+    return ir.module(list(dict.fromkeys(table)), {_TABLE: table})
 
 
 @cache
-def tiles() -> dict[str, int]:
-    """The table's address by its name, for kernels to import."""
-
-    def source() -> str:
-        module = ir.Module()
-        general, table = _tile_by_tile(module), _table(module)
-        table.initializer = table.value_type(
-            [
-                _one_tile(module, vectors, columns)
-                if vectors <= VECTORS and columns <= _WIDEST and 0 < vectors * columns <= VECTORS * COLUMNS
-                else general
-                for vectors, columns in np.ndindex(_SHAPES)
-            ]
-        )
-        return str(module)
-
-    return {"hatvee_tiles": machine.load(f"tiles {toolchain()}", ["hatvee_tiles"], {}, source)[0]}
+def tile_table() -> machine.Library:
+    """The table of functions, which every kernel may import."""
+    return machine.load(machine.Module(f"tiles {toolchain()}", _table_source, [_TABLE]))

@@ -2,133 +2,127 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from llvmlite import ir
-
-from hatvee.native import machine
-from hatvee.native.kernels import operation
-from hatvee.native.kernels.basics import DOUBLE, INT, INT32, VOID, call, constant, counting
+from hatvee.native import ir, machine
+from hatvee.native.kernels.language import operation
 
 LANES = machine.vector_bytes() // 8
 VECTORS, COLUMNS = LANES // 2, 6  # a tile of this shape just fills the registers
 
+Size = ir.Value | int  # a Python number if it is known while compiling
+
 
 class Vectors:
-    """Writes vector instructions with an LLVM builder, on vectors no longer than `needed`.
+    """Writes instructions on vectors that are no longer than `needed`.
 
-    Where `count` is given, only that many lanes are loaded or stored. If it is a Python number no mask is used,
-    since a load has to wait long for a masked store.
+    A load or store moves only the first `count` lanes. If that is known no mask is used, since a load has to wait
+    long for a masked store.
     """
 
-    def __init__(self, builder: Any, needed: int = LANES) -> None:
-        self.builder, self.lanes = builder, min(1 << (needed - 1).bit_length(), LANES)
-        self.type = ir.VectorType(DOUBLE, self.lanes)
-        self.zero = self.type([0.0] * self.lanes)
+    def __init__(self, code: ir.Function, needed: Size = LANES) -> None:
+        self.code = code
+        self.lanes = min(1 << (needed - 1).bit_length(), LANES) if isinstance(needed, int) else LANES
+        self.type = ir.vector(self.lanes, ir.DOUBLE)
 
     def cover(self, count: int) -> list[tuple[int, int]]:
         """The first number and the count of each vector that so many numbers take."""
         return [(first, min(count - first, self.lanes)) for first in range(0, count, self.lanes)]
 
-    def splat(self, value: Any) -> Any:
-        one = self.builder.insert_element(ir.VectorType(value.type, 1)(ir.Undefined), value, INT32(0))
-        return self._pick(one, [0] * self.lanes)
+    def splat(self, number: ir.Operand) -> ir.Value:
+        return self.code.splat(self.code.convert(number, ir.DOUBLE), self.lanes)
 
-    def multiply_add(self, a: Any, b: Any, c: Any) -> Any:
-        return self._call(f"fmuladd.v{self.lanes}f64", self.type, a, b, c)
+    def multiply(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        """A product that is rounded, and never fused with a later sum."""
+        return self.code.binary("fmul", a, b)
 
-    def load(self, address: Any, count: Any) -> Any:
-        if not isinstance(count, int):
-            return self._call(f"masked.load.v{self.lanes}f64.p0", self.type, *self._place(address, count), self.zero)
-        value = self.builder.load(self._as_vector(address, count), align=8)
-        return self._pick(value, [min(lane, count) for lane in range(self.lanes)])
+    def multiply_add(self, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+        return self.code.intrinsic("fmuladd", a, b, c)
 
-    def store(self, value: Any, address: Any, count: Any) -> None:
+    def load(self, address: ir.Address, count: Size) -> ir.Value:
+        require_doubles(address)
         if isinstance(count, int):
-            self.builder.store(self._pick(value, list(range(count))), self._as_vector(address, count), align=8)
+            numbers = self.code.load(ir.vector(count, ir.DOUBLE), address)
+            return self.code.shuffle(numbers, None, [min(lane, count) for lane in range(self.lanes)])
+        name = f"llvm.masked.load.{ir.suffix(self.type)}.p0"
+        return self.code.call(self.type, name, *self._masked(address, count), self.code.constant(self.type, 0.0))
+
+    def store(self, value: ir.Value, address: ir.Address, count: Size) -> None:
+        require_doubles(address)
+        if isinstance(count, int):
+            self.code.store(self.code.shuffle(value, None, range(count)), address)
         else:
-            self._call(f"masked.store.v{self.lanes}f64.p0", VOID, value, *self._place(address, count))
+            name = f"llvm.masked.store.{ir.suffix(self.type)}.p0"
+            self.code.call(ir.VOID, name, value, *self._masked(address, count))
 
-    def _pick(self, value: Any, lanes: list[int]) -> Any:
-        return self.builder.shuffle_vector(value, value.type(ir.Undefined), ir.VectorType(INT32, len(lanes))(lanes))
-
-    def _as_vector(self, address: Any, count: int) -> Any:
-        return self.builder.bitcast(address, ir.VectorType(DOUBLE, count).as_pointer())
-
-    def _place(self, address: Any, count: Any) -> tuple[Any, Any, Any]:
-        lanes = ir.VectorType(INT, self.lanes)(list(range(self.lanes)))
-        return self._as_vector(address, self.lanes), INT32(8), self.builder.icmp_signed("<", lanes, self.splat(count))
-
-    def _call(self, name: str, result: Any, *args: Any) -> Any:
-        return call(self.builder, f"llvm.{name}", result, *args)
+    def _masked(self, address: ir.Address, count: ir.Value) -> tuple[ir.Value, ...]:
+        """The arguments of a masked access: its address, its alignment and its mask."""
+        mask = self.code.integers(range(self.lanes), ir.INT) < self.code.splat(count, self.lanes)
+        return address, self.code.constant(ir.INT32, 8), mask
 
 
-def keep_rolled(branch: Any) -> None:
-    """Tell LLVM to leave as it is the loop that this branch closes, since it mostly runs a few times."""
-    module = branch.module
-    node = module.add_metadata([f"loop {len(module.metadata)}"])
-    node.operands = (node, module.add_metadata(["llvm.loop.unroll.disable"]))
-    branch.set_metadata("llvm.loop", node)
+def require_doubles(*addresses: ir.Address) -> None:
+    for address in addresses:
+        if ir.type_of(address.dtype) != ir.DOUBLE:
+            raise TypeError(f"vector operations take pointers to float64, and got one to {address.dtype}")
 
 
 @operation
-def scaled_copy(builder: Any, count: Any, factor: Any, source: Any, target: Any) -> None:
+def scaled_copy(code: ir.Function, count: Size, factor: ir.Operand, source: ir.Address, target: ir.Address) -> None:
     """`target[:count] = factor * source[:count]`, without the long set-up of a loop that LLVM vectorised."""
-    known = constant(count)
-    v = Vectors(builder, known or LANES)
+    simd = Vectors(code, count)
 
-    def copy(i: Any, left: Any) -> None:
-        value = builder.fmul(v.load(builder.gep(source, [i]), left), v.splat(factor))
-        v.store(value, builder.gep(target, [i]), left)
+    def copy(first: Size, remaining: Size) -> None:
+        numbers = simd.load(source.at(first), remaining)
+        simd.store(simd.multiply(numbers, simd.splat(factor)), target.at(first), remaining)
 
-    if known:
-        for i, left in v.cover(known):
-            copy(INT(i), left)
+    if isinstance(count, int):
+        for first, remaining in simd.cover(count):
+            copy(first, remaining)
     else:
-        with counting(builder, count, LANES) as i:
-            copy(i, builder.sub(count, i))
+        with code.counting(count, LANES) as i:
+            copy(i, count - i)
 
 
 @operation
-def add_scaled_rows(builder: Any, m: Any, n: Any, x: Any, M: Any, ld: Any, S: Any) -> None:
+def add_scaled_rows(code: ir.Function, m: Size, n: Size, x: ir.Address, M: ir.Address, ld: Size, S: ir.Address) -> None:
     """`S[i + j m] += x[i] M[i + j ld]`, for a constant shape (m, n). For any other it does nothing."""
-    v = Vectors(builder, constant(m) or LANES)
-    for first, count in v.cover(constant(m) or 0):
-        factors = v.load(builder.gep(x, [INT(first)]), count)
-        for j in range(constant(n) or 0):
-            column = builder.gep(M, [builder.add(INT(first), builder.mul(INT(j), ld))])
-            total = builder.gep(S, [INT(first + j * m.constant)])
-            v.store(v.multiply_add(factors, v.load(column, v.lanes), v.load(total, count)), total, count)
+    if not (isinstance(m, int) and isinstance(n, int)):
+        return
+    simd = Vectors(code, m)
+    for first, count in simd.cover(m):
+        factors = simd.load(x.at(first), count)
+        for j in range(n):
+            column = simd.load(M.at(first + j * ld), simd.lanes)
+            total = S.at(first + j * m)
+            simd.store(simd.multiply_add(factors, column, simd.load(total, count)), total, count)
 
 
 @operation
-def spread_bytes(builder: Any, bits: Any, factor: Any, target: Any) -> None:
+def spread_bytes(code: ir.Function, bits: ir.Value, factor: ir.Operand, target: ir.Address) -> None:
     """`target[:8] = factor * (b + ½)` for the eight signed bytes b of an integer."""
-    eight = ir.VectorType(DOUBLE, 8)
-    numbers = builder.sitofp(builder.bitcast(bits, ir.VectorType(ir.IntType(8), 8)), eight)
-    factors = eight(ir.Undefined)
-    for lane in range(8):
-        factors = builder.insert_element(factors, factor, INT32(lane))
-    value = builder.fmul(builder.fadd(numbers, eight([0.5] * 8)), factors)
-    builder.store(value, builder.bitcast(target, eight.as_pointer()), align=8)
+    numbers = code.convert(code.cast("bitcast", bits, ir.vector(8, ir.BYTE)), ir.vector(8, ir.DOUBLE))
+    factors = code.splat(code.convert(factor, ir.DOUBLE), 8)
+    code.store(code.binary("fmul", numbers + 0.5, factors), target)
 
 
 @operation
-def divide_strip(builder: Any, m: Any, n: Any, T: Any, ldt: Any, C: Any, ldc: Any) -> None:
+def divide_strip(code: ir.Function, m: Size, n: Size, T: ir.Address, ldt: Size, C: ir.Address, ldc: Size) -> None:
     """C = C T⁻ᵀ, for C (m, n) and a lower triangle T whose diagonal is stored as reciprocals, with n ≤ COLUMNS."""
-    v, known = Vectors(builder), constant(n)
+    simd = Vectors(code)
 
-    def entry(base: Any, i: Any, j: int, stride: Any) -> Any:
-        return builder.gep(base, [builder.add(i, builder.mul(INT(j), stride))])
-
-    for columns in [known] if known else range(1, COLUMNS + 1):
-        with builder.if_then(builder.icmp_signed("==", n, INT(columns))), counting(builder, m, LANES) as i:
-            places = [(entry(C, i, j, ldc), builder.sub(m, i)) for j in range(columns)]
-            x = [v.load(*place) for place in places]
+    def divide(columns: int) -> None:
+        with code.counting(m, LANES) as i:
+            remaining = m - i
+            x = [simd.load(C.at(i + j * ldc), remaining) for j in range(columns)]
             for j in range(columns):
-                row = [v.splat(builder.load(entry(T, INT(j), k, ldt))) for k in range(j + 1)]
                 for k in range(j):
-                    x[j] = v.multiply_add(builder.fneg(x[k]), row[k], x[j])
-                x[j] = builder.fmul(x[j], row[j])
-            for value, place in zip(x, places, strict=True):
-                v.store(value, *place)
+                    x[j] = simd.multiply_add(-x[k], simd.splat(T[j + k * ldt]), x[j])
+                x[j] = simd.multiply(x[j], simd.splat(T[j + j * ldt]))
+            for j in range(columns):
+                simd.store(x[j], C.at(i + j * ldc), remaining)
+
+    if isinstance(n, int):
+        divide(n)
+    else:
+        for columns in range(1, COLUMNS + 1):
+            with code.when(n.equals(columns)):
+                divide(columns)

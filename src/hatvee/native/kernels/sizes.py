@@ -7,14 +7,16 @@ so loops over it unroll, and its numbers stay in registers.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from hatvee.native.kernels import Constant, Pointer, operation, step
-from hatvee.native.kernels.basics import DOUBLE, INT, PADDING, constant, least
+from hatvee.native import ir
+from hatvee.native.kernels.basics import PADDING
+from hatvee.native.kernels.language import Constant, Pointer, inline, operation
+from hatvee.native.kernels.simd import Size
 
-Starts = Any
+Starts: TypeAlias = Any  # an array or a `Constant`, and within a kernel a pointer or a number
 UNROLLED = 1, 2, 3, 6  # the sizes of block that get kernels of their own
 
 
@@ -25,7 +27,7 @@ def running(lengths: np.ndarray) -> np.ndarray:
     return starts
 
 
-def begins(starts: Starts, pieces: Any) -> Any:
+def begins(starts: Starts, pieces: np.ndarray | int) -> np.ndarray:
     """`begin` outside a kernel."""
     return starts * np.asarray(pieces, np.int64) if isinstance(starts, Constant) else starts[pieces]
 
@@ -37,44 +39,40 @@ def spans(starts: Starts, bounds: np.ndarray) -> np.ndarray:
 
 
 @operation
-def begin(builder: Any, starts: Any, i: Any) -> Any:
+def unrolled(code: ir.Function, size: object) -> bool:
+    """Whether a size is known while compiling."""
+    return isinstance(size, int)
+
+
+@inline
+def begin(starts: Starts, i: int) -> int:
     """Where piece i begins."""
-    return builder.mul(i, starts) if constant(starts) else builder.load(builder.gep(starts, [i]))
+    return i * starts if unrolled(starts) else starts[i]
 
 
-@operation
-def length(builder: Any, starts: Any, i: Any) -> Any:
+@inline
+def length(starts: Starts, i: int) -> int:
     """The length of piece i."""
-    if constant(starts):
-        return starts
-    place = builder.gep(starts, [i])
-    return builder.sub(builder.load(builder.gep(place, [INT(1)])), builder.load(place))
+    return starts if unrolled(starts) else starts[i + 1] - starts[i]
 
 
-@operation
-def unrolled(builder: Any, size: Any) -> Any:
-    """Whether a size is constant."""
-    return INT(int(constant(size) is not None))
-
-
-@operation
-def run_length(builder: Any, size: Any, first: Any, most: Any) -> Any:
+@inline
+def run_length(size: int, first: int, most: int) -> int:
     """`min(size - first, most)`, for a `first` that is a multiple of `most` below `size`."""
-    if (known := constant(size)) and known <= most.constant:
+    if unrolled(size) and size <= most:
         return size
-    return least(builder, builder.sub(size, first), most)
+    return min(size - first, most)
 
 
 @operation
-def registers(builder: Any, rows: Any, columns: Any, otherwise: Any) -> Any:
+def registers(code: ir.Function, rows: Size, columns: Size, otherwise: ir.Address) -> ir.Address:
     """Room for a matrix: in registers if its shape is constant, and else at `otherwise`."""
-    if not (count := (constant(rows) or 0) * (constant(columns) or 0)):
-        return otherwise
-    with builder.goto_entry_block():
-        return builder.alloca(DOUBLE, count + PADDING)
+    if isinstance(rows, int) and isinstance(columns, int):
+        return ir.Address(code.allocate(ir.DOUBLE, rows * columns + PADDING), np.float64)
+    return otherwise
 
 
-@step
+@inline
 def hold(rows: int, columns: int, M: Pointer, stride: int, room: Pointer) -> int:
     """Bring a matrix to the `room` that `registers(rows, columns, M)` gave, and return its stride there."""
     if not (unrolled(rows) and unrolled(columns)):

@@ -7,7 +7,24 @@ from typing import Any, NamedTuple
 
 from hatvee.expr.scalars import Line, Scalar
 
-SLOW = frozenset({"divide", "sqrt", "sin", "cos", "arctan2", "log", "log1p", "exp", "expm1", "power", "tanh"})
+SLOW = frozenset(
+    {
+        "divide",
+        "fmod",
+        "sqrt",
+        "power",
+        "sin",
+        "cos",
+        "arctan2",
+        "tanh",
+        "exp",
+        "expm1",
+        "log",
+        "log1p",
+        "log2",
+        "log10",
+    }
+)
 _SLOW_WORK = 20  # plain operations that one of those is worth
 _LEAST_WORK = 25  # that repays a jump which the processor may guess wrong
 

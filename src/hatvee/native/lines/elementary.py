@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
-from hatvee.native.lines.code import Vector, VectorCode
+from hatvee.native import ir
+from hatvee.native.lines.lanes import LaneFunction
 
+# `contract` lets a product and a sum fuse into one instruction, which rounds once.
 _INSTRUCTIONS = {
     "add": "fadd contract",
     "subtract": "fsub contract",
@@ -20,8 +21,9 @@ _INSTRUCTIONS = {
     "less_equal": "fcmp ole",
     "equal": "fcmp oeq",
     "not_equal": "fcmp une",
+    "logical_and": "and",
+    "logical_or": "or",
 }
-_LOGIC = {"logical_and": "and", "logical_or": "or", "logical_not": "xor"}
 _INTRINSICS = {"absolute": "fabs", "floor": "floor", "sqrt": "sqrt"}
 
 _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487472")
@@ -29,14 +31,14 @@ _LOG_TWO = Fraction("0.693147180559945309417232121458176568075500134360255254120
 
 # Chebyshev fits of (atan(t)/t - 1)/t² in t², for |t| ≤ tan(π/8).
 _ARCTANGENT = {
-    "float": (
+    ir.FLOAT: (
         -0.3333333176116852,
         0.19999540483648964,
         -0.1426395559798464,
         0.10743731490791084,
         -0.06451928208121749,
     ),
-    "double": (
+    ir.DOUBLE: (
         *(-0.3333333333333333, 0.1999999999999552, -0.14285714284666542, 0.11111111015256361),
         *(-0.09090904578123903, 0.07692183190826087, -0.06664511447381948, 0.0585814891280221),
         *(-0.0508544973794026, 0.03923165829558719, -0.01917688711906226),
@@ -44,52 +46,71 @@ _ARCTANGENT = {
 }
 
 
-def emit(code: VectorCode, op: str, args: list[Any]) -> Vector:
-    """Write one operation."""
+def emit(code: LaneFunction, op: str, args: list[ir.Value]) -> ir.Value:
+    """Write one operation. Any that is not named here is the C library's function of that name."""
     if op in _INSTRUCTIONS:
         return code.binary(_INSTRUCTIONS[op], *args)
-    if op in _LOGIC:
-        return code.logic(_LOGIC[op], *args)
     if op in _INTRINSICS:
         return code.intrinsic(_INTRINSICS[op], *args)
+    if op == "rounded_multiply":  # the fence is for Arm, where LLVM fuses any product into a sum that allows it
+        return code.intrinsic("arithmetic.fence", code.binary("fmul", *args))
+    if op == "fmod":
+        return _fmod(code, *args)
+    if op == "logical_not":
+        return ~args[0]
     if op == "negative":
         return -args[0]
     if op == "where":
-        return code.where(*args)
+        return code.select(*args)
     if op == "arctan2":
-        return _arctan2(*(Vector(code, code.text(arg)) for arg in args))
+        return _arctan2(code, *args)
     if op == "log":
-        return _log(args[0])
+        return _log(code, args[0])
     if op in ("sin", "cos"):
-        return code.once((args[0].name, "circle"), lambda: _sine_and_cosine(args[0]))[op == "cos"]
+        sine, cosine = code.once(("circle", args[0].name), lambda: _sine_and_cosine(code, args[0]))
+        return sine if op == "sin" else cosine
     return code.each("pow" if op == "power" else op, *args)
 
 
-def _horner(x: Vector, coefficients: Sequence[float]) -> Vector:
-    result: Any = coefficients[-1]
+def _horner(x: ir.Value, coefficients: Sequence[float]) -> ir.Value:
+    result = x.code.constant(x.type, coefficients[-1])
     for coefficient in coefficients[-2::-1]:
         result = result * x + coefficient
     return result
 
 
-def _sine_and_cosine(angle: Vector) -> tuple[Vector, Vector]:
-    code = angle.code
-    digits, turns, terms = (53, 20, 8) if code.scalar == "double" else (24, 12, 5)
+def _fmod(code: LaneFunction, a: ir.Value, b: ir.Value) -> ir.Value:
+    """C's remainder, which is exact and has the sign of a."""
+    dividend = abs(a)
+    divisor = abs(b)
+    quotient = code.intrinsic("floor", dividend / divisor)
+    remainder = code.intrinsic("fma", -quotient, divisor, dividend)
+    remainder = code.where(remainder < 0, remainder + divisor, remainder)  # the division rounded up to a whole number
+    ordinary = (quotient < 2.0 ** np.finfo(code.dtype).nmant) & (divisor < math.inf)
+    return code.rarely(~ordinary, lambda: code.each("fmod", a, b), code.intrinsic("copysign", remainder, a))
+
+
+def _sine_and_cosine(code: LaneFunction, angle: ir.Value) -> tuple[ir.Value, ir.Value]:
+    digits = np.finfo(code.dtype).nmant + 1
+    turn_digits = 20 if code.scalar == ir.DOUBLE else 12  # of the number of quarter turns
+    terms = 8 if code.scalar == ir.DOUBLE else 5
 
     # The C library brings an angle of very many turns back to one.
     angle = code.rarely(
-        abs(angle) > 2.0**turns,
+        abs(angle) > 2.0**turn_digits,
         lambda: code.each("atan2", code.each("sin", angle), code.each("cos", angle)),
         angle,
     )
 
     # r = angle - k π/2 (Cody and Waite), with π/2 in pieces so short that each product with k is exact.
     k = code.intrinsic("rint", angle * (2 / math.pi))
-    r, rest = angle, _HALF_PI
-    for piece_digits in (digits - turns,) * 3 + (digits,):
+    r = angle
+    rest = _HALF_PI
+    for piece_digits in (digits - turn_digits,) * 3 + (digits,):
         unit = Fraction(2) ** (math.frexp(rest)[1] - piece_digits)
         piece = round(rest / unit) * unit
-        r, rest = r - k * float(piece), rest - piece
+        r = r - k * float(piece)
+        rest -= piece
 
     square = r * r
     sine = r + r * square * _horner(square, [(-1) ** (n + 1) / math.factorial(2 * n + 3) for n in range(terms)])
@@ -97,29 +118,33 @@ def _sine_and_cosine(angle: Vector) -> tuple[Vector, Vector]:
 
     # Turn (cosine, sine) by k quarter turns, with k brought into -2..2.
     k = k - 4 * code.intrinsic("rint", k * 0.25)
-    odd, half = abs(k).equals(1), 1 - abs(k)
-    return code.where(odd, k * cosine, half * sine), code.where(odd, -(k * sine), half * cosine)
+    odd = abs(k).equals(1)
+    sign = 1 - abs(k)  # for an even k
+    return code.where(odd, k * cosine, sign * sine), code.where(odd, -(k * sine), sign * cosine)
 
 
-def _log(x: Vector) -> Vector:
-    code, info = x.code, np.finfo(x.code.dtype)
+def _log(code: LaneFunction, x: ir.Value) -> ir.Value:
+    # x = (1 + f) 2ᵉ, with 1 + f between √½ and √2.
     m, e = code.frexp(x)
     high = m > math.sqrt(2)
-    f, e = code.where(high, 0.5 * m, m) - 1, code.where(high, e + 1, e)
+    f = code.where(high, 0.5 * m, m) - 1
+    e = code.where(high, e + 1, e)
 
     # log(1 + f) = 2 atanh s = 2s + s·tail, where s = f/(2 + f). Writing 2s as f - s f keeps the leading term exact.
     s = f / (2 + f)
-    tail = s * s * _horner(s * s, [2 / (2 * n + 3) for n in range(10 if code.scalar == "double" else 4)])
+    terms = 10 if code.scalar == ir.DOUBLE else 4
+    tail = s * s * _horner(s * s, [2 / (2 * n + 3) for n in range(terms)])
     short = round(_LOG_TWO * 2**12) / 2**12  # its product with e is exact
     usual = e * short + (f - (s * (f - tail) - e * float(_LOG_TWO - Fraction(short))))
-    ordinary = code.logic("and", x > float(info.tiny), x < math.inf)
-    return code.rarely(code.logic("xor", ordinary), lambda: code.each("log", x), usual)
+    ordinary = (x > float(np.finfo(code.dtype).tiny)) & (x < math.inf)
+    return code.rarely(~ordinary, lambda: code.each("log", x), usual)
 
 
-def _arctan2(y: Vector, x: Vector) -> Vector:
-    code, where = y.code, y.code.where
+def _arctan2(code: LaneFunction, y: ir.Value, x: ir.Value) -> ir.Value:
+    where = code.where
     steep = abs(y) > abs(x)
-    low, high = where(steep, abs(x), abs(y)), where(steep, abs(y), abs(x))
+    low = where(steep, abs(x), abs(y))
+    high = where(steep, abs(y), abs(x))
 
     # atan(low/high) = π/4 + atan((low - high)/(low + high)) keeps the ratio under tan(π/8).
     wide = low > math.tan(math.pi / 8) * high

@@ -1,43 +1,22 @@
-"""A batch of several axes with any strides, as runs of a kernel's loop along one of them. Nothing is copied."""
+"""A batch of several axes with any strides, as runs of a line's loop along one of them. Nothing is copied."""
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
-from functools import cache
-from typing import Any
 
 import numpy as np
 
-from hatvee.expr.traced import Shape
-from hatvee.native import machine
-from hatvee.native.lines.entry import address
+from hatvee.native.abi import address
+from hatvee.native.kernels import Pointer, kernel
+from hatvee.native.kernels.basics import at, run_loop
+from hatvee.native.lines.signature import Shape
 
 _LONG = 128  # of axes at least so long, the last is taken, which goes through memory in order
-
-# There is at least one run. `starts` has the addresses of the `operands` for each.
-_SOURCE = """
-define zeroext i1 @runs(ptr %loop, i64 %begin, i64 %end, ptr %starts, i64 %count, i64 %operands, ptr %strides) {
-start:
-  br label %body
-body:
-  %run = phi i64 [0, %start], [%next, %body]
-  %before = phi i1 [0, %start], [%ever, %body]
-  %offset = mul i64 %run, %operands
-  %addresses = getelementptr ptr, ptr %starts, i64 %offset
-  %fault = call zeroext i1 %loop(i64 %begin, i64 %end, ptr %addresses, ptr %strides)
-  %ever = or i1 %before, %fault
-  %next = add i64 %run, 1
-  %more = icmp slt i64 %next, %count
-  br i1 %more, label %body, label %done
-done:
-  ret i1 %ever
-}
-"""
+_RUNS_PER_PART = 8  # with fewer, the parts share each run instead
 
 
 class Grid:
-    """Arrays that all begin with the `batch` shape, and whose elements are contiguous. The runs are `length` long."""
+    """Arrays that all begin with the `batch` shape, and whose elements are contiguous."""
 
     def __init__(self, arrays: Sequence[np.ndarray], batch: Shape):
         axis = max(reversed(range(len(batch))), key=lambda axis: min(batch[axis], _LONG))
@@ -46,20 +25,25 @@ class Grid:
         for other in range(len(batch)):
             if other != axis:
                 starts = (starts[:, None] + np.arange(batch[other])[:, None] * strides[other]).reshape(-1, len(arrays))
-        self.length, self._starts, self._strides = batch[axis], starts, strides[axis]
+        self._arrays = arrays  # so that their addresses stay valid
+        self._length = batch[axis]
+        self._starts = starts  # the address of each array, for each run
+        self._strides = strides[axis]
 
-    def run(self, loop: Any, part: int, parts: int) -> bool:
-        """One of so many equal parts of the work. True after a fault."""
-        starts, begin, end = self._starts, 0, self.length
-        if len(starts) >= 8 * parts:
-            starts = np.array_split(starts, parts)[part]
+    def run(self, loop: int, part: int, parts: int) -> bool:
+        """One of so many equal parts of the work, by the loop at this address. True after a fault."""
+        if len(self._starts) >= _RUNS_PER_PART * parts:
+            starts = np.array_split(self._starts, parts)[part]
+            begin, end = 0, self._length
         else:
-            begin, end = end * part // parts, end * (part + 1) // parts
-        return bool(_runs()(loop, begin, end, address(starts), *starts.shape, address(self._strides)))
+            starts = self._starts
+            begin, end = self._length * part // parts, self._length * (part + 1) // parts
+        return bool(_run_all(loop, begin, end, *starts.shape, starts, self._strides))
 
 
-@cache
-def _runs() -> Any:
-    pointer, number = ctypes.c_void_p, ctypes.c_int64
-    kind = ctypes.CFUNCTYPE(ctypes.c_bool, pointer, number, number, pointer, number, number, pointer)
-    return kind(*machine.load(_SOURCE, ["runs"], {}, lambda: _SOURCE))
+@kernel
+def _run_all(loop: int, begin: int, end: int, runs: int, operands: int, starts: Pointer, strides: Pointer) -> int:
+    fault = 0
+    for run in range(runs):
+        fault |= run_loop(loop, begin, end, at(starts, run * operands), strides)
+    return fault
