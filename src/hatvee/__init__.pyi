@@ -1,5 +1,6 @@
 from .calculus import Matrix, Scalar, Vector, jacobian, jit, primitive, value_and_jacobian
 from .errors import HatveeError, InputError, LimitError, SingularError, TraceError
+from .fusion import fuse
 from .groups import SE, SE2, SE3, SE23, SO, SO2, SO3, Group, Manifold, Product, Rn, Sim3, Sphere, series
 from .motion import (
     Alignment,
@@ -18,7 +19,7 @@ from .motion import (
 from .posegraph import Certificate, PoseGraph, PoseGraphResult
 from .solver import Cauchy, GemanMcClure, Graduated, Huber, Problem, Solution, Term, Variable
 from .solver.minimize import Minimum, minimize
-from .uncertainty import Gaussian, Innovation, fuse, mean, predict, propagate, update
+from .uncertainty import Gaussian, Innovation, mean, predict, propagate, update
 
 __version__: str
 

@@ -160,3 +160,43 @@ def test_random_rotations_are_uniform(G):
     assert_allclose(R.mean(0), 0, atol=0.02)
     assert_allclose((R**2).mean(0), 1 / G.matrix_size, atol=0.01)
     assert_array_equal(G.random(20_000, rng=0).as_matrix(), R)
+
+
+@pytest.mark.parametrize("G", [SE2, SE3, SE23, Sim3])
+def test_a_matrix_may_lack_its_constant_rows(G, rng):
+    X = G.random(3, rng=rng)
+    top = X.as_matrix()[:, : G.point_size]
+    assert G.from_matrix(top).approx_equal(X).all() and G.from_matrix(top[0].tolist()).approx_equal(X[0])
+
+
+def test_a_projection_matrix_is_no_pose(rng):
+    X = SE3.random(rng=rng)
+    with pytest.raises(hv.InputError, match="a rotation has"):
+        SE3.from_matrix(np.diag([500, 500, 1]) @ X.as_matrix()[:3])
+    assert SE3.from_matrix(X.as_matrix()[:3] * [2, 2, 2, 1], project=True).approx_equal(X)
+
+
+@pytest.mark.parametrize(
+    ("G", "part"), [(SE3, "rotation"), (SE23, "rotation"), (Sim3, "rotation"), (State, "attitude")]
+)
+def test_from_parts_names_itself_and_the_part(G, part):
+    with pytest.raises(hv.InputError) as error:
+        G.from_parts(**{part: np.eye(3)})
+    assert f"{G}.from_parts got ndarray for {part}; it needs SO3, such as SO3.from_matrix" in str(error.value)
+
+
+@pytest.mark.parametrize("three", [np.int64(3), np.uint8(3), np.array(3)], ids=repr)
+def test_a_size_may_be_any_integer(three):
+    assert SE2.identity(three).shape == SE2.random(three).shape == SE2.identity().broadcast_to(three).shape == (3,)
+    assert SE2.identity((three, 2)).reshape(2, three).shape == SE2.identity(np.array([2, 3])).shape == (2, 3)
+    assert hv.SO(three) is SO3 and hv.SE(three) is SE3 and hv.Rn(three) is hv.Rn(3) and hv.Sphere(three).dof == 2
+    assert SE2.stack([SE2.identity((1, 1, 1))] * 2, axis=three).shape == (1, 1, 1, 2)
+    assert hv.Gaussian([0.0], 1).sample(three).shape == (3, 1)
+    assert hv.mean(np.ones((1, 1, 1, 2, 5)), axis=three).shape == (1, 1, 1, 5)
+    assert hv.Spline(SE2.identity(4), 0, 1, degree=three).end == 1
+
+
+@pytest.mark.parametrize("shape", [2.0, -1, "3", None, np.array([1.5]), np.ones((1, 1), int)], ids=repr)
+def test_a_size_that_is_no_whole_number_is_refused(shape):
+    with pytest.raises(hv.InputError, match="whole numbers from 0"):
+        SE2.identity(shape)

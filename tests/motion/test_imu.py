@@ -46,7 +46,7 @@ def test_increments_and_prediction_are_exact(log, keys, rng):
     assert_allclose(pre.predict(X, GRAVITY).as_matrix(), ends, atol=1e-11)
     assert_allclose(hv.imu_error(X, SE23.from_matrix(ends), bias, pre, GRAVITY), 0, atol=1e-11)
     assert (np.linalg.eigvalsh(pre.cov)[:, 0] > 0).all()  # also within a single sample
-    assert (pre.cov == pre.cov.mT).all()
+    assert (pre.cov == pre.cov.swapaxes(1, 2)).all()
     for k in 0, len(bias) - 1:  # an interval does not depend on its neighbours
         alone = hv.preintegrate(times, gyro=gyro, accel=accel, at=at[k : k + 2], bias=bias[k], **NOISE)
         assert_allclose(pre.select(k).cov, alone.cov[0], rtol=1e-9, atol=1e-20)
@@ -85,7 +85,7 @@ def test_the_covariance_passes_a_chi_square_test(log, samples, rng):
     pre = hv.preintegrate(times, gyro=gyro, accel=accel, **noise)
 
     dt = np.tile(np.repeat(np.diff(times) / fine, fine), runs)
-    clock = np.cumulative_sum(dt, include_initial=True)
+    clock = np.append(0, np.cumsum(dt))
     clean = np.tile(np.repeat(np.hstack([gyro, accel])[:-1], fine, 0), (runs, 1))
     noisy = clean + rng.normal(size=clean.shape) * np.hstack(list(noise.values())) / np.sqrt(dt)[:, None]
     noisy = np.vstack([noisy, noisy[-1]])
@@ -202,3 +202,16 @@ def test_a_bias_may_be_in_rn_but_not_in_a_product(rng):
     assert_allclose(hv.imu_error(X, Y, hv.Rn(6).exp(-BIAS), pre, GRAVITY), hv.imu_error(X, Y, -BIAS, pre, GRAVITY))
     with pytest.raises(hv.InputError, match="the gyroscope's first"):
         hv.imu_error(X, Y, hv.Product(accel=hv.Rn(3), gyro=hv.Rn(3)).identity(), pre, GRAVITY)
+
+
+def test_len_and_indexing_act_on_the_intervals(log):
+    times, gyro, accel = log
+    pre = hv.preintegrate(times, gyro=gyro, accel=accel, at=times[::10], **NOISE)
+    assert len(pre) == 11 and len(pre[3:9]) == 6 and pre[-1].dt == pre.dt[-1]
+    assert_allclose(
+        pre[3:9].predict(SE23.identity(), GRAVITY).params, pre.predict(SE23.identity(), GRAVITY)[3:9].params
+    )
+    delta, dt, cov, bias, bias_jacobian = pre._replace(cov=2 * pre.cov)
+    assert delta is pre.delta and (cov == 2 * pre.cov).all()
+    with pytest.raises(TypeError, match="single"):
+        len(pre[0])

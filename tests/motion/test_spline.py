@@ -133,3 +133,10 @@ def test_fit_copes_with_few_and_noisy_rotations(degree, rng):
         t, R = np.arange(n) / 10, SO3.exp(0.2 * rng.normal(size=(n, 3)))
         spline = Spline.fit(t, R, 0.5, degree)
         assert np.sum((spline.at(t) - R) ** 2) < np.sum(R.log() ** 2)
+
+
+def test_a_second_number_is_named_as_a_wrong_side():
+    spline = Spline(SO3.identity(4), 0, 1)
+    for derivative in spline.velocity, spline.acceleration:
+        with pytest.raises(hv.InputError, match="the side is 0.1; it must be 'right' or 'left'"):
+            derivative(0.5, 0.1)

@@ -60,7 +60,8 @@ def test_no_information_gives_the_identity():
         (np.ones((4, 2, 3)), np.ones((5, 2, 3)), None, "broadcast"),
         (np.eye(3), np.eye(3), [1, -1, 1], "negative"),
         (np.eye(3), np.eye(3), [1, 1], "needs 3"),
-        (np.eye(3), np.eye(3), [1, np.inf, 1], r"inf in weights at index \(1,\)"),
+        (np.eye(3), np.eye(3), [1, np.nan, np.inf], r"nan in weights at index \(1,\)"),
+        (np.eye(3), np.eye(3), [1, np.inf, np.inf], "more than one infinite weight"),
         (np.eye(3), np.diag([1, 1, np.nan]), None, r"nan in b at index \(2, 2\)"),
     ],
 )
@@ -117,3 +118,22 @@ def test_one_pair_has_a_derivative(rng):
 def test_a_quaternion_of_any_size_is_normalised(dtype):
     sizes = np.array([np.finfo(dtype).smallest_subnormal, np.finfo(dtype).tiny, 1e-16, 1, 1e16, np.finfo(dtype).max])
     assert_allclose(SO3.from_quat(np.outer(sizes, np.ones(4)).astype(dtype)).params, 0.5, rtol=4 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("count", [1, 2, 6])
+def test_an_infinite_weight_aligns_its_pair_exactly_as_in_scipy(count, rng):
+    a, b = rng.normal(size=(2, 20, count, 3))
+    weights = rng.random((20, count))
+    weights[np.arange(20), rng.integers(count, size=20)] = np.inf
+    if count > 1:
+        weights[-1] = 1  # in a batch, some may have none
+    expected = [Rotation.align_vectors(*row)[0].as_matrix() for row in zip(a, b, weights, strict=True)]
+    assert_allclose(SO3.align_vectors(a, b, weights).as_matrix(), expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("n", [2, 5])
+def test_an_infinite_weight_is_the_limit_of_large_ones(n, rng):
+    a, b = rng.normal(size=(2, 8, n))
+    exact, nearly = (SO(n).align_vectors(a, b, [first, *range(1, 8)]) for first in (np.inf, 1e9))
+    assert exact.approx_equal(nearly, 1e-5)
+    assert_allclose(exact.apply(b[0]) / np.linalg.norm(b[0]), a[0] / np.linalg.norm(a[0]), atol=1e-14)

@@ -265,3 +265,27 @@ def test_results_that_are_built_of_gaussian_numbers():
 def test_a_gate_is_no_switch():
     with pytest.raises(InputError, match="the gate is True"):
         hv.update(Gaussian(SE2.identity(), 1), position, [0, 0], covariance=1, gate=True)
+
+
+@pytest.mark.parametrize("sigma", [0.5, [0.5], [0.1, 0.3], [[0.1], [0.2], [0.3]], [[0.1, 0.2], [0.3, 0.4], [0.5, 0.6]]])
+def test_sigma_is_the_root_of_a_diagonal_covariance(sigma):
+    g = Gaussian(SE2.identity(), 1)
+    covariance = (np.square(sigma) * np.ones(2))[..., None] * np.eye(2)
+    found, _ = hv.update(g, position, [1.0, 2.0], sigma=sigma)
+    expected, _ = hv.update(g, position, [1.0, 2.0], covariance=covariance)
+    assert found.shape == expected.shape and found.mean.approx_equal(expected.mean).all()
+    np.testing.assert_allclose(found.cov, expected.cov, atol=1e-15)
+
+
+@pytest.mark.parametrize(
+    ("noise", "message"),
+    [
+        ({"sigma": -0.5}, "sigma is -0.5: it must be finite and not negative"),
+        ({"sigma": [0.1, np.nan]}, "sigma at index 1 is nan"),
+        ({"sigma": [1, 2, 3]}, r"sigma is an array of shape \(3,\)"),
+        ({"sigma": 1, "covariance": 1}, "only one of them"),
+    ],
+)
+def test_a_bad_sigma_is_refused(noise, message):
+    with pytest.raises(InputError, match=message):
+        hv.update(Gaussian(SE2.identity(), 1), position, [1.0, 2.0], **noise)

@@ -175,3 +175,37 @@ def test_draws_are_normal_and_independent(rng):
     assert min(kstest(column, "norm").pvalue for column in x.T) > 1e-3
     assert kstest((x**2).sum(1), "chi2", (3,)).pvalue > 1e-3
     np.testing.assert_allclose(np.corrcoef(np.hstack([x, x**2]).T), np.eye(6), atol=0.015)
+
+
+@pytest.mark.parametrize("unknown", [np.finfo(float).max, np.finfo(np.float32).max, np.inf])
+def test_ros_may_call_a_variance_unknown(unknown, rng):
+    """As a wheeled robot's driver does for its height, roll and pitch."""
+    message = np.diag([0.1, 0.2, unknown, unknown, unknown, 0.05]).ravel()
+    g = Gaussian.from_ros(SE3.random(rng=rng), message)
+    np.testing.assert_allclose(g.as_ros(), np.diag([0.1, 0.2, 1e8, 1e8, 1e8, 0.05]), rtol=1e-9, atol=1e-6)
+    assert 0.9 < g.mahalanobis(SE3.from_parts(translation=[0.1**0.5, 0, 5]) @ g.mean) < 1.1
+    np.testing.assert_allclose(Gaussian.from_ros(SE2.identity(), message).cov, np.diag([0.1, 0.2, 0.05]))
+
+
+def test_a_planar_pose_and_a_rotation_take_their_part_of_a_ros_pose(rng, random_cov):
+    C = random_cov(6, batch=(2,))
+    for X, kept in (SE2.random(2, rng=rng), [0, 1, 5]), (SO3.random(2, rng=rng), [3, 4, 5]):
+        for given in C, C.reshape(2, 36).tolist():
+            np.testing.assert_allclose(Gaussian.from_ros(X, given).as_ros(), C[:, kept][:, :, kept], atol=1e-17)
+
+
+def test_a_ros_message_without_an_estimate_is_named():
+    with pytest.raises(InputError, match="no estimate"):
+        Gaussian.from_ros(SO3.identity(), [-1] + [0] * 8)
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_an_extended_pose_gives_its_pose_and_rotation(side, rng, random_cov):
+    g = Gaussian(SE23.random(2, rng=rng), random_cov(9), side)
+    pose, rotation = hv.propagate(lambda X: X.pose, g), hv.propagate(lambda X: X.rotation, g)
+    for found, expected in (g.marginal("pose"), pose), (g.marginal("rotation"), rotation):
+        assert found.side == side and found.mean.approx_equal(expected.mean).all()
+        np.testing.assert_allclose(found.cov, expected.cov, atol=1e-16)
+    np.testing.assert_allclose(g.as_ros(), pose.as_ros(), atol=1e-16)
+    with pytest.raises(InputError, match="no part 'velocity'; it has pose, rotation"):
+        g.marginal("velocity")

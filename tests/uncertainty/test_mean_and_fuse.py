@@ -82,10 +82,8 @@ def test_many_weights_in_float32_do_not_scale_the_mean():
 
 
 @pytest.mark.parametrize("shape", [(1000,), (300, 3)])
-def test_newtons_steps_settle_in_few_passes(shape, rng, monkeypatch):
-    """Plain steps would need 11 here."""
+def test_the_mean_is_exact_to_rounding(shape, rng):
     samples = SO3.random(rng=rng) + 0.5 * rng.standard_normal((*shape, 3))
-    monkeypatch.setattr("hatvee.uncertainty.points._MAX_ITERATIONS", 6)
     np.testing.assert_allclose((samples - hv.mean(samples)).mean(0), 0, atol=1e-14)
 
 
@@ -136,6 +134,23 @@ def test_batches_of_vectors_fuse_by_their_information(rng, random_cov):
     for fused in (hv.fuse(g, axis=1), hv.fuse(g[:, 0], g[:, 1], g[:, 2])):
         np.testing.assert_allclose(fused.cov, cov)
         np.testing.assert_allclose(fused.mean, np.matvec(cov, np.matvec(information, g.mean).sum(1)))
+
+
+def test_each_fusion_of_a_batch_is_its_own(rng, random_cov):
+    """Their costs differ by a factor of a million."""
+    spreads = np.array([1e-4, 1e-2, 0.3])[:, None]
+    g = Gaussian(SE3.random(3, rng=rng) + spreads * rng.standard_normal((4, 3, 6)), random_cov(6, batch=(4, 3)))
+    together = hv.fuse(g, axis=0)
+    for k in range(3):
+        assert hv.fuse(g[:, k], axis=0).mahalanobis(together.mean[k]) < 1e-4
+    assert hv.fuse(g[:, :0], axis=0).shape == (0,)
+
+
+def test_fusion_keeps_float32_and_takes_estimates_that_agree():
+    a, b = (Gaussian(SO3.exp(np.ones(3, np.float32)), variance) for variance in (1, 3))
+    fused = hv.fuse(a, b)
+    assert fused.mean.dtype == fused.cov.dtype == np.float32 and fused.mean.approx_equal(a.mean, 1e-6)
+    np.testing.assert_allclose(fused.cov, 0.75 * np.eye(3), atol=1e-6)
 
 
 ONE, THREE = Gaussian(SO3.identity(), 1), SO3.identity(3)

@@ -7,15 +7,17 @@ Tangent: likewise (ρ, θ, ...). Matrix: L, then a column for each vector with t
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
 from hatvee.expr import Shape, constant, derivative
 from hatvee.groups.group import ROUNDING, Group
-from hatvee.groups.manifold import Array
+from hatvee.groups.manifold import Array, array
 from hatvee.groups.parts import element_at, vector_at
 from hatvee.groups.rotation import Linear, Rotation
+from hatvee.runtime import Formula, finite_only
 
 L = TypeVar("L", bound=Linear)
 R = TypeVar("R", bound=Rotation)
@@ -33,17 +35,20 @@ class Affine(Group, Generic[L]):
 
     def __init_subclass__(cls) -> None:
         if hasattr(cls, "_linear_group"):
-            linear, count = cls._linear_group, cls._vector_count
-            cls.point_size = n = linear.point_size
-            cls.dof, cls.param_size = linear.dof + count * n, linear.param_size + count * n
-            cls.matrix_size = n + count
+            linear = cls._linear_group
+            n = linear.point_size
+            cls.point_size = n
+            cls.dof = linear.dof + cls._vector_count * n
+            cls.param_size = linear.param_size + cls._vector_count * n
+            cls.matrix_size = n + cls._vector_count
         if "_linear_group" in vars(cls):
             cls.translation = vector_at(0, n)
         super().__init_subclass__()
 
     def _compose(self, other: Self) -> Self:
         """(L, t) (M, u) = (L M, t + L u)"""
-        (L, ts), (M, us) = self._parts(), other._parts()
+        L, ts = self._parts()
+        M, us = other._parts()
         return self._build(L @ M, [t + L.apply(u) for t, u in zip(ts, us, strict=True)])
 
     def _inverse(self) -> Self:
@@ -51,7 +56,8 @@ class Affine(Group, Generic[L]):
         return self._build(L.inverse(), [-L.inverse().apply(t) for t in ts])
 
     def _between(self, other: Self) -> Self:
-        (L, ts), (M, us) = self._parts(), other._parts()
+        L, ts = self._parts()
+        M, us = other._parts()
         return self._build(L.between(M), [L.inverse().apply(u - t) for t, u in zip(ts, us, strict=True)])
 
     def _apply(self, point: Array) -> Array:
@@ -61,7 +67,8 @@ class Affine(Group, Generic[L]):
     @classmethod
     def _exp(cls, tau: Array) -> Self:
         """Exp(ρ, θ) = (Exp θ, V(θ) ρ)"""
-        linear, (theta, rhos) = cls._linear_group, cls._split(tau)
+        linear = cls._linear_group
+        theta, rhos = cls._split(tau)
         return cls._build(linear.exp(theta), [linear._integral(theta, rho) for rho in rhos])
 
     def _log(self) -> Array:
@@ -78,6 +85,33 @@ class Affine(Group, Generic[L]):
         return self._merge(L._log_near_identity(), ts)
 
     # Matrices
+
+    @classmethod
+    def from_matrix(cls, matrix: Array, project: bool = False) -> Self:
+        """As `Group.from_matrix`. The constant rows at the bottom may be left out, as in a 3 × 4 `[R t]`.
+
+        >>> SE2.from_matrix([[1, 0, 5], [0, 1, 7]]).translation
+        array([5., 7.])
+        """
+        if type(matrix) is not np.ndarray:
+            matrix = array(matrix, f"{cls.__name__}.from_matrix")
+        if matrix.shape[-2:] == (cls.point_size, cls.matrix_size):
+            return cls._from_top_rows(bool(project)).make(matrix)
+        return (cls._run.project if project else cls._run.from_matrix).make(matrix)
+
+    @classmethod
+    @cache
+    def _from_top_rows(cls, project: bool) -> Formula:
+        """The formula of `from_matrix` for the top rows alone, which are all that its hooks read."""
+        n = cls.point_size
+
+        def rules(top: Array) -> dict[str, Any]:
+            return cls._linear_group._matrix_rules(top[:, :n])
+
+        shape = (n, cls.matrix_size)
+        if project:
+            return cls._formula("from_matrix", cls._project, shape, rules=finite_only)
+        return cls._formula("from_matrix", cls._from_matrix, shape, rules=rules)
 
     @classmethod
     def _hat(cls, tau: Array) -> Array:
@@ -120,15 +154,18 @@ class Affine(Group, Generic[L]):
     @classmethod
     def _jl(cls, tau: Array) -> Array:
         """[[V, Q], [0, Jl(θ)]]"""
-        linear, (theta, rhos) = cls._linear_group, cls._split(tau)
+        linear = cls._linear_group
+        theta, rhos = cls._split(tau)
         V = derivative(lambda v: linear._integral(theta, v), rhos[0])
         return cls._triangular(V, [cls._coupling(theta, rho) for rho in rhos], linear.jl(theta))
 
     @classmethod
     def _jl_inv(cls, tau: Array) -> Array:
         """[[V⁻¹, -V⁻¹ Q Jl(θ)⁻¹], [0, Jl(θ)⁻¹]]"""
-        linear, (theta, rhos) = cls._linear_group, cls._split(tau)
-        V_inv, J_inv = derivative(lambda v: linear._integral_inverse(theta, v), rhos[0]), linear.jl_inv(theta)
+        linear = cls._linear_group
+        theta, rhos = cls._split(tau)
+        V_inv = derivative(lambda v: linear._integral_inverse(theta, v), rhos[0])
+        J_inv = linear.jl_inv(theta)
         return cls._triangular(V_inv, [-V_inv @ cls._coupling(theta, rho) @ J_inv for rho in rhos], J_inv)
 
     @classmethod
@@ -146,7 +183,9 @@ class Affine(Group, Generic[L]):
 
     @classmethod
     def _triangular(cls, diagonal: Array, couplings: Sequence[Array], corner: Array) -> Array:
-        n, count = cls.point_size, cls._vector_count
+        """The matrix with `diagonal` and a coupling in the rows of each vector, and `corner` in those of θ."""
+        n = cls.point_size
+        count = cls._vector_count
         rows = [
             cls._merge(coupling, [diagonal if j == i else np.zeros((n, n)) for j in range(count)]).T
             for i, coupling in enumerate(couplings)
@@ -193,7 +232,8 @@ class Affine(Group, Generic[L]):
     def _split(cls, whole: Array) -> tuple[Array, list[Array]]:
         n = cls.point_size
         end = whole.shape[-1] - n * (cls._vector_count - 1)
-        return whole[..., n:end], [whole[..., start : start + n] for start in (0, *range(end, whole.shape[-1], n))]
+        starts = [0, *range(end, whole.shape[-1], n)]
+        return whole[..., n:end], [whole[..., start : start + n] for start in starts]
 
     @staticmethod
     def _merge(middle: Array, vectors: Sequence[Array]) -> Array:
@@ -201,7 +241,9 @@ class Affine(Group, Generic[L]):
 
     @classmethod
     def _bordered(cls, block: Array, vectors: Sequence[Array], corner: int) -> Array:
-        return np.vstack([np.column_stack([block, *vectors[::-1]]), corner * np.eye(cls.matrix_size)[len(block) :]])
+        top = np.column_stack([block, *vectors[::-1]])
+        bottom = corner * np.eye(cls.matrix_size)[len(block) :]
+        return np.vstack([top, bottom])
 
     @classmethod
     def _unbordered(cls, matrix: Array) -> tuple[Array, list[Array]]:
@@ -229,4 +271,4 @@ class Rigid(Affine[R]):
         >>> SE3.from_parts(rotation=SO3.random(4), translation=[1, 2, 3]).shape
         (4,)
         """
-        return cls._assemble(translation, cls._linear_group._as_part(rotation))
+        return cls._assemble(translation, cls._as_part("rotation", rotation, cls._linear_group))

@@ -42,20 +42,28 @@ def angles(seq: str, degrees: bool, q: Array) -> Array:
     """
     i, j, last = axes(seq, 3)[:: -1 if seq.isupper() else 1]
     parity = 1 if (j - i) % 3 == 1 else -1
-    a, b, c, d = q[3], q[i], q[j], parity * q[3 - i - j]
+    a = q[3]
+    b = q[i]
+    c = q[j]
+    d = parity * q[3 - i - j]
     if last != i:
         a, b, c, d = a - c, b + d, c + a, d - b
-    cosine, sine = np.hypot(a, b), np.hypot(c, d)
-    beta, sigma, delta = 2 * np.arctan2(sine, cosine), np.arctan2(b, a), np.arctan2(d, c)
+    cosine = np.hypot(a, b)
+    sine = np.hypot(c, d)
+    beta = 2 * np.arctan2(sine, cosine)
+    sigma = np.arctan2(b, a)
+    delta = np.arctan2(d, c)
 
     # At gimbal lock only one of σ and δ is known, and the other is chosen to make the sequence's third angle 0.
     third_is_zero = 1 if seq.isupper() else -1
     sigma = np.where(_negligible(cosine, sine), third_is_zero * delta, sigma)
     delta = np.where(_negligible(sine, cosine), third_is_zero * sigma, delta)
 
-    alpha, gamma = sigma - delta, sigma + delta
+    alpha = sigma - delta
+    gamma = sigma + delta
     if last != i:
-        beta, gamma = beta - np.pi / 2, parity * gamma
+        beta = beta - np.pi / 2
+        gamma = parity * gamma
     result = np.stack([_wrapped(alpha), beta, _wrapped(gamma)][:: -1 if seq.isupper() else 1])
     return np.degrees(result) if degrees else result
 

@@ -83,21 +83,25 @@ class Group(Manifold):
         return self._over(other, side).log()
 
     def _over(self, other: Self, side: Side) -> Self:
+        """The element whose Log is `self ⊖ other`."""
         return other.between(self) if side == "right" else self @ other.inverse()
 
     def _apply(self, point: Array) -> Array:
         """The matrix times the point, padded with zeros and a last 1 if the matrix is larger."""
-        n, matrix = self.point_size, self.as_matrix()
+        n = self.point_size
+        matrix = self.as_matrix()
         return matrix[:n, :n] @ point + (matrix[:n, -1] if n < self.matrix_size else 0)
 
     @classmethod
     def _vee(cls, matrix: Array) -> Array:
+        """The weights of the generators that fit the matrix best."""
         G = cls.generators().reshape(cls.dof, -1)
         return np.linalg.solve(G @ G.T, G) @ matrix.ravel()
 
     @classmethod
     def _bracket(cls, a: Array, b: Array) -> Array:
-        A, B = cls.hat(a), cls.hat(b)
+        A = cls.hat(a)
+        B = cls.hat(b)
         return cls.vee(A @ B - B @ A)
 
     @classmethod
@@ -106,7 +110,8 @@ class Group(Manifold):
 
     def _adjoint(self) -> Array:
         """(Ad_X τ)^ = X τ^ X⁻¹"""
-        return self.vee(self.as_matrix() @ self.hat(constant(np.eye(self.dof))) @ self.inverse().as_matrix()).T
+        generators = self.hat(constant(np.eye(self.dof)))
+        return self.vee(self.as_matrix() @ generators @ self.inverse().as_matrix()).T
 
     @classmethod
     def _jl(cls, tau: Array) -> Array:
@@ -122,9 +127,8 @@ class Group(Manifold):
     def _matrix_rules(cls, matrix: Array) -> dict[str, Any]:
         """The conditions that `from_matrix` sets, each under its message."""
         gap = abs(cls.from_matrix(matrix).as_matrix() - matrix)
-        return {
-            f"it must be a matrix of {cls.__name__} to within {ROUNDING:g}": np.all(gap <= ROUNDING * (1 + abs(matrix)))
-        }
+        close = np.all(gap <= ROUNDING * (1 + abs(matrix)))
+        return {f"it must be a matrix of {cls.__name__} to within {ROUNDING:g}": close}
 
     @classmethod
     def _project(cls, matrix: Array) -> Self:
@@ -154,7 +158,9 @@ class Group(Manifold):
 
     @classmethod
     def _formulas(cls) -> dict[str, Formula]:
-        tangent, matrix, make = (cls.dof,), (cls.matrix_size, cls.matrix_size), cls._formula
+        tangent = (cls.dof,)
+        matrix = (cls.matrix_size, cls.matrix_size)
+        make = cls._formula
         return super()._formulas() | {
             "compose": make("compose", cls._compose, cls, cls),
             "between": make("between", cls._between, cls, cls),
@@ -218,38 +224,49 @@ class Group(Manifold):
         cls._missing("_part_shapes")
 
     @classmethod
-    def _as_part(cls, element: Self | None) -> Array:
-        """What `_assemble` takes for a part in this group."""
-        if type(element) is not cls:
-            return None if element is None else cls._refuse(element, "from_parts")
-        return element._data
+    def _as_part(cls, name: str, element: object, group: type[Group]) -> Array:
+        """What `_assemble` takes for the part of this name, which is an element of `group` or None."""
+        if type(element) is group:
+            return element._data
+        if element is None:
+            return None
+        raise InputError(
+            f"{cls.__name__}.from_parts got {type(element).__name__} for {name}; it needs {group.__name__}, "
+            f"such as {group.__name__}.from_matrix(M) or {group.__name__}.exp(tau)"
+        )
 
     @classmethod
     def _assemble(cls, *parts: Array) -> Self:
         """The element whose `params` are these arrays, end to end. None is the identity's part."""
-        given, there = [], []
+        given = []
+        is_given = []
         for part in parts:
-            there.append(part is not None)
+            is_given.append(part is not None)
             if part is not None:
                 given.append(part)
-        return cls._assembler(*there).make(*given) if given else cls.identity()
+        return cls._assembler(*is_given).make(*given) if given else cls.identity()
 
     @classmethod
     @cache
-    def _assembler(cls, *there: bool) -> Formula:
-        """The formula of `_assemble`, for the parts that are there."""
-        shapes, given = cls._part_shapes(), np.flatnonzero(there)
+    def _assembler(cls, *is_given: bool) -> Formula:
+        """The formula of `_assemble`, for the parts that are given."""
+        shapes = cls._part_shapes()
+        given = np.flatnonzero(is_given)
+        ends = np.cumsum([math.prod(shape) for shape in shapes[:-1]], dtype=int)
 
         def join(*values: Array) -> Array:
-            parts = np.split(cls._identity(), np.cumsum([math.prod(shape) for shape in shapes[:-1]], dtype=int))
+            parts = np.split(cls._identity(), ends)
             for k, value in zip(given, values, strict=True):
                 parts[k] = value
             return np.hstack(parts)
 
+        def element(*values: Array) -> Group:
+            return cls._of(join(*values))
+
         def rules(*values: Array) -> dict[str, Any]:
             return cls._params_rules(join(*values))
 
-        return cls._formula("from_parts", lambda *xs: cls._of(join(*xs)), *(shapes[k] for k in given), rules=rules)
+        return cls._formula("from_parts", element, *(shapes[k] for k in given), rules=rules)
 
     # The group
 

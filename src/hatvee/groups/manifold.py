@@ -104,6 +104,7 @@ class Manifold(metaclass=ManifoldType):
 
     @classmethod
     def _formulas(cls) -> dict[str, Formula]:
+        """The operations that the public methods run, by name. Each is compiled at its first use."""
         tangent = (cls.dof,)
         formulas = {
             "from_params": cls._formula("from_params", cls._from_params, (cls.param_size,), rules=cls._params_rules),
@@ -113,10 +114,12 @@ class Manifold(metaclass=ManifoldType):
             ),
         }
         for side in ("right", "left"):
-            plus, minus = partial(cls._plus, side=side), partial(cls._minus, side=side)
+            plus = partial(cls._plus, side=side)
+            minus = partial(cls._minus, side=side)
             formulas[f"plus_{side}"] = cls._formula("plus", plus, cls, tangent, rules=finite_only)
             formulas[f"minus_{side}"] = cls._formula("minus", minus, cls, cls)
-            pull_plus, pull_minus = partial(cls._pull_plus, side=side), partial(cls._pull_minus, side=side)
+            pull_plus = partial(cls._pull_plus, side=side)
+            pull_minus = partial(cls._pull_minus, side=side)
             formulas[f"pull_plus_{side}"] = cls._formula("plus", pull_plus, cls, (cls.param_size,))
             formulas[f"pull_minus_{side}"] = cls._formula("minus", pull_minus, cls, tangent)
         return formulas
@@ -135,7 +138,8 @@ class Manifold(metaclass=ManifoldType):
             return number(result._data if isinstance(result, Manifold) else result)
 
         def on_arrays(*args: Traced) -> tuple[Traced, ...]:
-            result = hook(*(x if isinstance(kind, tuple) else kind._of(x) for kind, x in zip(kinds, args, strict=True)))
+            values = [x if isinstance(kind, tuple) else kind._of(x) for kind, x in zip(kinds, args, strict=True)]
+            result = hook(*values)
             results = result if several else (result,)
             formula.packed = tuple(k for k, value in enumerate(results) if isinstance(value, Manifold))
             return tuple(map(unwrapped, results))
@@ -262,11 +266,8 @@ class Manifold(metaclass=ManifoldType):
         >>> SO3.identity().broadcast_to((2, 3)).shape
         (2, 3)
         """
-        data, batch = self._data, batch_shape(shape)
-        whole = (*batch, self.param_size)
-        if type(data) is bytes:
-            return self._of(np.ndarray(whole, float, data, 0, (0,) * len(batch) + (8,)))
-        return self._of(namespace(data).broadcast_to(data, whole))
+        params = self.params
+        return self._of(namespace(params).broadcast_to(params, (*batch_shape(shape), self.param_size)))
 
     @classmethod
     def stack(cls, elements: Iterable[Self], axis: int = 0) -> Self:
@@ -308,7 +309,7 @@ class Manifold(metaclass=ManifoldType):
     def __getitem__(self, index: Any) -> Self:
         data = self._data
         if type(data) is bytes or data.ndim == 1:
-            if type(index) is int:
+            if isinstance(index, int | np.integer):
                 raise IndexError(f"a single {type(self).__name__} has no element {index}; its numbers are in .params")
             data = self.params
         elif type(index) is np.ndarray and type(data) is np.ndarray and index.dtype.kind == "i":
@@ -338,10 +339,15 @@ class Manifold(metaclass=ManifoldType):
         return start + np.array2string(self.params, separator=", ", prefix=start, suppress_small=True) + ")"
 
 
-def made_by(description: tuple[Any, ...], base: type[M], name: str, **members: Any) -> type[M]:
+def made_by(description: tuple[Any, ...], base: type[M], name: str, members: dict[str, Any]) -> type[M]:
     """The one subclass of `base` with this description, such as `("Rn", 3)`."""
     if description not in _made:
-        members |= {"__slots__": (), "__doc__": base.__doc__, "__module__": "hatvee", "_description": description}
+        members = members | {
+            "__slots__": (),
+            "__doc__": base.__doc__,
+            "__module__": "hatvee",
+            "_description": description,
+        }
         _made.setdefault(description, ManifoldType(name, (base,), members))  # of two threads, the first wins
     return _made[description]
 
@@ -391,27 +397,40 @@ copyreg.pickle(ManifoldType, _reduce_type)  # type: ignore[arg-type]
 # Arguments
 
 
-def dimension(n: Any, least: int, name: str) -> int:
-    if not isinstance(n, int | np.integer) or n < least:
+def whole_number(value: object) -> int | None:
+    """The value as an `int` if it is an integer of any kind, such as NumPy's, and otherwise None."""
+    try:
+        return operator.index(value)  # type: ignore[arg-type]
+    except TypeError:
+        return None
+
+
+def dimension(n: object, least: int, name: str) -> int:
+    size = whole_number(n)
+    if size is None or size < least:
         raise InputError(f"{name}(n) got {n!r}; n must be a whole number from {least}")
-    return int(n)
+    return size
 
 
 def batch_shape(shape: Any) -> Shape:
+    """One length or several, as a tuple of Python's integers."""
     if type(shape) is int and shape >= 0:
         return (shape,)
-    lengths = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
-    if not all(isinstance(length, int | np.integer) and length >= 0 for length in lengths):
-        raise InputError(f"the batch shape is {shape!r}; it must be whole numbers from 0")
-    return tuple(map(operator.index, lengths))
+    several = isinstance(shape, tuple | list) or getattr(shape, "ndim", 0) == 1
+    lengths = []
+    for given in shape if several else [shape]:
+        length = whole_number(given)
+        if length is None or length < 0:
+            raise InputError(f"the batch shape is {shape!r}; it must be whole numbers from 0")
+        lengths.append(length)
+    return tuple(lengths)
 
 
-def is_right(side: Any) -> bool:
-    if side == "right":
-        return True
-    if side != "left":
-        raise InputError(f"the side is {side!r}; it must be 'right' or 'left'")
-    return False
+def is_right(side: object) -> bool:
+    """Whether the side is the right one. Anything but the two sides is refused."""
+    if not isinstance(side, str) or side not in ("right", "left"):
+        raise InputError(f"the side is {side!r:.80}; it must be 'right' or 'left'")
+    return side == "right"
 
 
 def array(value: Any, name: str) -> Array:

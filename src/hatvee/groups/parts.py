@@ -14,7 +14,8 @@ def element_at(start: int, kind: type[Manifold]) -> Any:
     packed, index = _place(start, kind.param_size)
 
     def get(whole: Manifold) -> Manifold:
-        data, part = whole._data, object.__new__(kind)
+        data = whole._data
+        part = object.__new__(kind)
         part._data = data[packed] if type(data) is bytes else data[index]
         return part
 

@@ -16,6 +16,8 @@ from hatvee.groups.manifold import Array, describe, made_by
 from hatvee.groups.parts import element_at, vector_at
 from hatvee.groups.rn import Translation
 
+_SIZES = ("dof", "param_size", "matrix_size")  # each is the sum of the parts' own
+
 
 class Composite(Group):
     """The base of every Product. Each part is an attribute: an element, or a plain array for a part in Rn.
@@ -47,7 +49,7 @@ class Composite(Group):
             raise InputError(f"{cls.__name__} has no part {min(unknown)!r}; its parts are {', '.join(cls.groups)}")
         for name, part in parts.items():
             if isinstance(part, Group) or not issubclass(cls.groups[name], Translation):
-                parts[name] = cls.groups[name]._as_part(part)
+                parts[name] = cls._as_part(name, part, cls.groups[name])
         return cls._assemble(*map(parts.get, cls.groups))
 
     def _compose(self, other: Self) -> Self:
@@ -168,28 +170,23 @@ def Product(**groups: type[Group]) -> type[Composite]:
     for name, group in groups.items():
         if not (isinstance(group, type) and issubclass(group, Group) and hasattr(group, "dof")):
             raise InputError(f"the part {name!r} is {group!r}; it must be a group, such as SO3 or Rn(3)")
-        if (
-            name.startswith("_")
-            or hasattr(Composite, name)
-            or name in ("dof", "slices", "groups", "param_size", "matrix_size")
-        ):
+        if name.startswith("_") or hasattr(Composite, name) or name in (*_SIZES, "slices", "groups"):
             raise InputError(f"a part cannot be called {name!r}, which every group uses; choose another name")
-    return _product(*groups.items())
+
+    description = ("Product", *((name, describe(group)) for name, group in groups.items()))
+    listed = ", ".join(f"{name}={group!r}" for name, group in groups.items())
+    return made_by(description, Composite, f"Product({listed})", _members(groups))
 
 
-def _product(*items: tuple[str, type[Group]]) -> type[Composite]:
-    groups = dict(items)
-    places = zip(groups, _places(groups, "dof"), strict=True)
-    parts = zip(groups, _places(groups, "param_size"), strict=True)
-    members: dict[str, Any] = {
-        "groups": MappingProxyType(groups),
-        "slices": MappingProxyType({name: place for name, (_, place) in places}),
-        **{name: _attribute(*part) for name, part in parts},
-        **{size: sum(getattr(G, size) for G in groups.values()) for size in ("dof", "param_size", "matrix_size")},
-    }
-    name = f"Product({', '.join(f'{name}={group!r}' for name, group in items)})"
-    description = ("Product", *((name, describe(group)) for name, group in items))
-    return made_by(description, Composite, name, **members)
+def _members(groups: dict[str, type[Group]]) -> dict[str, Any]:
+    """The attributes of the product's class."""
+    slices = {name: place for name, (_, place) in zip(groups, _places(groups, "dof"), strict=True)}
+    members: dict[str, Any] = {"groups": MappingProxyType(groups), "slices": MappingProxyType(slices)}
+    for size in _SIZES:
+        members[size] = sum(getattr(G, size) for G in groups.values())
+    for name, (G, place) in zip(groups, _places(groups, "param_size"), strict=True):
+        members[name] = _attribute(G, place)
+    return members
 
 
 def _attribute(group: type[Group], place: slice) -> Any:
@@ -197,6 +194,7 @@ def _attribute(group: type[Group], place: slice) -> Any:
 
 
 def _places(groups: Mapping[str, type[Group]], size: str) -> list[tuple[type[Group], slice]]:
+    """Each part's group, and its slice when the parts lie end to end, each as long as its attribute `size`."""
     ends = accumulate((getattr(G, size) for G in groups.values()), initial=0)
     return [(G, slice(*span)) for G, span in zip(groups.values(), pairwise(ends), strict=True)]
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from hatvee.groups.group import Group
 from hatvee.groups.manifold import Array
-from hatvee.groups.stacks import finite
+from hatvee.groups.stacks import finite, transposed
 from hatvee.runtime import Formula, namespace, step
 
-_SWEEPS = 5
+_SWEEPS = 5  # of Jacobi's method, over all six planes
 
 
 @cache
@@ -21,7 +21,7 @@ def nearest(group: type[Group]) -> Formula:
     compiled = Formula(partial(_by_angle if n == 2 else _by_quaternion, group), (n, n), (), name="project")
 
     def rotation(M: Array) -> Array:
-        tie = 4 * n * float(namespace(M).finfo(M.dtype).eps)
+        tie = 4 * n * float(namespace(M).finfo(M.dtype).eps)  # a relative difference that is only rounding
         if n <= 3 and namespace(M) is np:  # a call of LAPACK would take longer than the whole of this
             return compiled.call(np.asarray(M, np.float64), tie)
         return _by_svd(M, tie)
@@ -40,14 +40,15 @@ def _by_svd(matrix: Array, tie: float) -> Array:
     def polar(matrix: Array) -> tuple[Array, Array, Array]:
         U, S, Vt = xp.linalg.svd(matrix)
         R = U @ Vt
-        return R - (xp.linalg.det(R) < 0)[..., None, None] * (2 * U[..., -1:] * Vt[..., -1:, :]), S, U
+        reflects = (xp.linalg.det(R) < 0)[..., None, None]
+        return R - reflects * (2 * U[..., -1:] * Vt[..., -1:, :]), S, U
 
     R, S, U = polar(finite(matrix))
     free = tie * S[..., :1] >= S
     if xp is not np or free[..., -2].any():
         # Directions that the matrix does not hold stay as near to the identity as they can.
-        P = (U * free[..., None, :]) @ U.mT
-        R = xp.where(free[..., -2, None, None], polar(2 * (R - P @ R) + P @ R.mT @ P @ R)[0], R)
+        P = (U * free[..., None, :]) @ transposed(U)
+        R = xp.where(free[..., -2, None, None], polar(2 * (R - P @ R) + P @ transposed(R) @ P @ R)[0], R)
     return xp.where(xp.isfinite(matrix), R, xp.nan)
 
 
@@ -61,14 +62,20 @@ def _by_angle(group: type[Group], M: Array, tie: Array) -> Array:
 def _by_quaternion(group: type[Group], M: Array, tie: Array) -> Array:
     """tr(RᵀM) = qᵀ K q, so q is the leading eigenvector of K. Jacobi's method finds it without a branch."""
     M = M / np.maximum(np.max(abs(M)), 1e-300)
-    trace, axis, I = np.trace(M), group.vee(M - M.T), np.eye(4)
-    K, V = np.block([[M + M.T - trace * np.eye(3), axis[:, None]], [axis, trace]]), I
+    trace = np.trace(M)
+    axis = group.vee(M - M.T)
+    K = np.block([[M + M.T - trace * np.eye(3), axis[:, None]], [axis, trace]])
+    I = np.eye(4)
+    V = I  # its columns become the eigenvectors
     for i, j in [(0, 1), (2, 3), (0, 2), (1, 3), (0, 3), (1, 2)] * _SWEEPS:
-        half, off = (K[j, j] - K[i, i]) / 2, K[i, j]
+        half = (K[j, j] - K[i, i]) / 2
+        off = K[i, j]
         tan = np.where(half < 0, -off, off) / (abs(half) + np.sqrt(half**2 + off**2) + 1e-100)
-        cos, plane = 1 / np.sqrt(1 + tan**2), np.outer(I[i], I[j])
+        cos = 1 / np.sqrt(1 + tan**2)
+        plane = np.outer(I[i], I[j])
         G = np.diag(np.where(I[i] + I[j], cos, 1.0)) + cos * tan * (plane - plane.T)
-        K, V = np.triu(G.T @ K @ G), V @ G
+        V = V @ G
+        K = np.triu(G.T @ K @ G)  # only one triangle is computed
         K = K + np.triu(K, 1).T
     values = np.diag(K)
     best = values >= np.max(values) * (1 - 2 * tie)
@@ -88,9 +95,10 @@ def _sylvester(n: int) -> Formula:
 
 
 def _solve_sylvester(S: Array, B: Array) -> Array:
-    xp, n = namespace(S), S.shape[-1]
-    values, V = xp.linalg.eigh(finite(S + S.mT) / 2)
+    xp = namespace(S)
+    n = S.shape[-1]
+    values, V = xp.linalg.eigh(finite(S + transposed(S)) / 2)
     sums = values[..., :, None] + values[..., None, :]
     held = sums > 8 * n * xp.finfo(S.dtype).eps * values[..., -1:, None]
-    X = V @ (V.mT @ B @ V / xp.where(held, sums, xp.inf)) @ V.mT
-    return (X - X.mT) / 2
+    X = V @ (transposed(V) @ B @ V / xp.where(held, sums, xp.inf)) @ transposed(V)
+    return (X - transposed(X)) / 2

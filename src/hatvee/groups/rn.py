@@ -77,4 +77,4 @@ def Rn(n: int) -> type[Translation]:
     """
     n = dimension(n, 1, "Rn")
     sizes = {"dof": n, "param_size": n, "matrix_size": n + 1, "point_size": n}
-    return made_by(("Rn", n), Translation, f"Rn({n})", **sizes)
+    return made_by(("Rn", n), Translation, f"Rn({n})", sizes)

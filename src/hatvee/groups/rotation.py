@@ -6,14 +6,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from hatvee.errors import InputError, every, first_index
-from hatvee.expr import Traced
-from hatvee.expr.traced import broadcast
+from hatvee.groups.alignment import correlation
 from hatvee.groups.group import ROUNDING, Group
-from hatvee.groups.manifold import Array, array
+from hatvee.groups.manifold import Array
 from hatvee.groups.projection import nearest
 from hatvee.groups.stacks import finite
-from hatvee.runtime import libraries, namespace, step
+from hatvee.runtime import namespace, step
 
 
 class Linear(Group):
@@ -59,34 +57,15 @@ class Rotation(Linear):
     def align_vectors(cls, a: Array, b: Array, weights: Array = None) -> Self:
         """The rotation R that minimises Σ wᵢ ‖aᵢ - R bᵢ‖², as in SciPy: it turns b onto a.
 
-        `a` and `b` have shape `(*batch, N, n)`, and `weights` has shape `(*batch, N)`. Where the vectors leave a
-        choice, as a single pair does, the rotation is the smallest of the best.
+        `a` and `b` have shape `(*batch, N, n)`, and `weights` has shape `(*batch, N)`. One weight may be infinite:
+        that pair is aligned exactly, and the others decide the turn about it. Where the vectors leave a choice, as a
+        single pair does, the rotation is the smallest of the best.
 
         >>> SO3.align_vectors([[0, 1, 0], [0, 0, 1]], [[1, 0, 0], [0, 0, 1]]).log().round(3) + 0
         array([0.   , 0.   , 1.571])
         """
-        name, n = f"{cls.__name__}.align_vectors", cls.matrix_size
-        a, b = (x[None] if x.ndim == 1 else x for x in (array(a, name), array(b, name)))
-        if a.shape[-1:] != (n,) or a.shape[-2:] != b.shape[-2:] or not a.shape[-2]:
-            raise InputError(
-                f"{name} got shapes {a.shape} and {b.shape}; both must end in the same (N, {n}), with N > 0"
-            )
-        weights = None if weights is None else array(weights, name)
-        given = {"a": a, "b": b} if weights is None else {"a": a, "b": b, "weights": weights}
-        if weights is not None and (
-            weights.shape[-1:] != a.shape[-2:-1] or (type(weights) is np.ndarray and (weights < 0).any())
-        ):
-            raise InputError(f"{name} got weights {weights!r:.80}; it needs {a.shape[-2]}, none of them negative")
-        if a.ndim > 2 or b.ndim > 2:
-            broadcast([a.shape[:-2], b.shape[:-2], () if weights is None else weights.shape[:-1]])
-        for key, x in given.items():
-            if type(x) is np.ndarray and not every(np.isfinite(x)):
-                index = first_index(~np.isfinite(x))
-                raise InputError(f"{name} got {x[index]} in {key} at index {index}; every number must be finite")
-        arrays = list(given.values())
-        a, b, *w = arrays if Traced in map(type, arrays) else libraries.alike(arrays)
-        with libraries.full_precision(a):
-            return cls.from_matrix((a.mT * w[0][..., None, :] if w else a.mT) @ b, project=True)
+        matrix = correlation(a, b, weights, cls.matrix_size, f"{cls.__name__}.align_vectors")
+        return cls.from_matrix(matrix, project=True)
 
 
 def _determinant(matrix: Array) -> Array:

@@ -23,7 +23,8 @@ class SE23(Rigid[SO3]):
     """
 
     __slots__ = ()
-    _linear_group, _vector_count = SO3, 2
+    _linear_group = SO3
+    _vector_count = 2
 
     pose: SE3 = element_at(0, SE3)
     """The rotations and translations alone."""
@@ -37,4 +38,4 @@ class SE23(Rigid[SO3]):
         >>> SE23.from_parts(velocity=[1, 0, 0]).translation
         array([0., 0., 0.])
         """
-        return cls._assemble(translation, SO3._as_part(rotation), velocity)
+        return cls._assemble(translation, cls._as_part("rotation", rotation, SO3), velocity)

@@ -123,12 +123,15 @@ def expm1_over(s: Any) -> Any:
 def spiral(s: Any, x: Any) -> Any:
     """(a, b, c) such that ∫₀¹ exp(u (s I + θ^)) du = a I + b θ^ + c θ^², in three dimensions."""
     small = s * s + x < 1
-    s_near, x_near = np.where(small, s, 0.0), np.where(small, x, 0.0)
+    s_near = np.where(small, s, 0.0)
+    x_near = np.where(small, x, 0.0)
     a = b = c = 0 * s_near
     for n in range(2 * _TERMS, -1, -1):  # Horner's rule on Σ (s I + θ^)ⁿ / (n + 1)!, with θ^³ = -θ² θ^
         a, b, c = s_near * a + 1 / factorial(n + 1), s_near * b + a - x_near * c, s_near * c + b
 
-    a, scale, radius = expm1_over(s), np.exp(s), np.where(small, 1.0, s * s + x)
+    a = expm1_over(s)
+    scale = np.exp(s)
+    radius = np.where(small, 1.0, s * s + x)
     b_far = (1 + scale * (s * c1(x) - c0(x))) / radius
     c_far = (a + scale * (s * c2(x) - c1(x))) / radius
     return np.stack([a, np.where(small, b, b_far), np.where(small, c, c_far)])

@@ -26,7 +26,8 @@ class ScaledRotation(Linear):
     dof, param_size, matrix_size, point_size = 4, 5, 3, 3
 
     def _compose(self, other: Self) -> Self:
-        (R, s), (S, t) = self._parts(), other._parts()
+        R, s = self._parts()
+        S, t = other._parts()
         return self._build(R @ S, s * t)
 
     def _inverse(self) -> Self:
@@ -155,7 +156,7 @@ class Sim3(Affine[ScaledRotation]):
         >>> Sim3.from_parts(scale=[1, 2, 3]).shape
         (3,)
         """
-        return cls._assemble(translation, SO3._as_part(rotation), scale)
+        return cls._assemble(translation, cls._as_part("rotation", rotation, SO3), scale)
 
     @classmethod
     def _part_shapes(cls) -> list[Shape]:

@@ -32,7 +32,8 @@ class SO3(UnitVector, Rotation):
     _not_zero = "a quaternion must not be zero"
 
     def _compose(self, other: Self) -> Self:
-        (u, a), (v, b) = self._split(), other._split()
+        u, a = self._split()
+        v, b = other._split()
         return self._renormalised(_quaternion(a * v + b * u + np.cross(u, v), a * b - u @ v))
 
     def _inverse(self) -> Self:
@@ -72,14 +73,17 @@ class SO3(UnitVector, Rotation):
     @classmethod
     def _from_matrix(cls, matrix: Array) -> Self:
         """K = 4 q qᵀ for a rotation, and its leading eigenvector is the nearest rotation to any other matrix."""
-        trace, axis = np.trace(matrix), cls.vee(matrix - matrix.T)
+        trace = np.trace(matrix)
+        axis = cls.vee(matrix - matrix.T)
         K = np.block([[matrix + matrix.T + (1 - trace) * np.eye(3), axis[:, None]], [axis, 1 + trace]])
         q, largest = K[3], K[3, 3]
         for i in range(3):  # the row with the largest diagonal entry loses no digits
             larger = K[i, i] > largest
-            q, largest = np.where(larger, K[i], q), np.where(larger, K[i, i], largest)
+            q = np.where(larger, K[i], q)
+            largest = np.where(larger, K[i, i], largest)
         # Each product with K shrinks the error by the matrix's own distance from the group, so few are often enough.
-        q, gap = K @ (K @ q), matrix.T @ matrix - np.eye(3)
+        q = K @ (K @ q)
+        gap = matrix.T @ matrix - np.eye(3)
         q = np.where(np.all(abs(gap) <= 1e-9), q, K @ (K @ (K @ q)))
         return cls._of(q * (1 / np.sqrt(q @ q)))
 
@@ -107,7 +111,8 @@ class SO3(UnitVector, Rotation):
 
     def _unwind(self, t: Array) -> Array:
         """The quaternion holds cos(θ/2), so no sine or cosine is needed."""
-        theta, half_cot = self._log(), self._log_ratio() * self._split()[1]
+        theta = self._log()
+        half_cot = self._log_ratio() * self._split()[1]
         return self._quadratic(theta, 1, -0.5, series.cot_term_from(theta @ theta, lambda x: half_cot), t)
 
     @classmethod

@@ -52,8 +52,10 @@ class Direction(UnitVector):
 
     def _minus(self, other: Self, side: Side) -> Array:
         """Bᵀ y θ/sin θ. At the antipode every direction is as short, and the first is taken."""
-        v, cosine = other._reflect(self.params)[:-1], other.params @ self.params
-        near, antipode = cosine > 0, (v @ v < 1e-36) & (cosine <= 0)
+        v = other._reflect(self.params)[:-1]
+        cosine = other.params @ self.params
+        near = cosine > 0
+        antipode = (v @ v < 1e-36) & (cosine <= 0)
         sine = np.sqrt(np.where(near | antipode, 1.0, v @ v))
         ratio = np.where(near, series.angle_over_sine(v @ v, cosine), np.arctan2(sine, cosine) / sine)
         return np.where(antipode, np.pi * np.eye(1, self.dof)[0], ratio * v)
@@ -73,4 +75,4 @@ def Sphere(n: int) -> type[Direction]:
     2
     """
     n = dimension(n, 2, "Sphere")
-    return made_by(("Sphere", n), Direction, f"Sphere({n})", dof=n - 1, param_size=n)
+    return made_by(("Sphere", n), Direction, f"Sphere({n})", {"dof": n - 1, "param_size": n})

@@ -22,7 +22,8 @@ def in_pieces(function: Callable[..., Array]) -> Callable[..., Array]:
     def run(first: Array, *rest: Array) -> Array:
         if namespace(first) is not np:
             return function(first, *rest)
-        batch, count = first.shape[:-2], math.prod(first.shape[:-2])
+        batch = first.shape[:-2]
+        count = math.prod(batch)
         rows = [x.reshape(count, *x.shape[len(batch) :]) for x in (first, *rest)]
         length = max(_PIECE // math.prod(first.shape[-2:]), 1)
 
@@ -49,8 +50,14 @@ def in_pieces(function: Callable[..., Array]) -> Callable[..., Array]:
 
 def like(values: np.ndarray, other: Array) -> Array:
     """NumPy's numbers in the library, type and place of `other`."""
-    xp = namespace(other)
-    return other.new_tensor(values) if hasattr(other, "new_tensor") else xp.asarray(values, dtype=other.dtype)
+    if hasattr(other, "new_tensor"):  # PyTorch
+        return other.new_tensor(values)
+    return namespace(other).asarray(values, dtype=other.dtype)
+
+
+def transposed(M: Array) -> Array:
+    """Each matrix of a stack, transposed."""
+    return M.swapaxes(-1, -2) if isinstance(M, np.ndarray) else M.mT
 
 
 def identity_like(M: Array) -> Array:

@@ -14,7 +14,8 @@ from hatvee.calculus import Compiled, Scalar
 from hatvee.calculus.arguments import Parameter, flatten, parameters
 from hatvee.errors import InputError
 from hatvee.expr import number
-from hatvee.groups import Group, Side
+from hatvee.groups import Group, Manifold, Side
+from hatvee.groups.access import formula_on, formulas_of, raw_params
 from hatvee.groups.manifold import Array, M, array, is_right
 from hatvee.motion.scan import Scan
 from hatvee.motion.times import seconds
@@ -31,9 +32,9 @@ def interpolate(X: M, Y: M, t: Scalar) -> M:
     >>> hv.interpolate(SO2.from_angle(1.0), SO2.from_angle(2.0), [0, 0.25, 1]).log().ravel()
     array([1.  , 1.25, 2.  ])
     """
-    if type(Y) is not type(X) or not hasattr(type(X), "_run"):  # quicker than isinstance
+    if type(Y) is not type(X) or not isinstance(X, Manifold):
         raise InputError(f"interpolate got {type(X).__name__} and {type(Y).__name__}; it needs elements of one group")
-    return X._run.interpolate.make(X._data, Y._data, t)
+    return formulas_of(X).interpolate.make(raw_params(X), raw_params(Y), t)
 
 
 def integrate(X0: G, velocities: Array, dt: Array, side: Side = "right") -> G:
@@ -49,14 +50,16 @@ def integrate(X0: G, velocities: Array, dt: Array, side: Side = "right") -> G:
     """
     group = group_of(X0, "X0")
     step, scan = _integrator(group, is_right(side))
-    velocities = velocities if type(velocities) is np.ndarray else array(velocities, "integrate")
-    shape, dt = velocities.shape, dt if type(dt) is float else as_array(dt, "integrate")
+    velocities = array(velocities, "integrate")
+    shape = velocities.shape
+    dt = as_array(dt, "integrate")
     if len(shape) < 2 or shape[-1] != group.dof:
         raise InputError(
             f"the velocities have shape {tuple(shape)}; for {group} it must be (n, {group.dof}), "
             f"or (n, *batch, {group.dof})"
         )
-    count, own = shape[0], shape[1:-1]
+    count = shape[0]
+    own = shape[1:-1]  # the velocities' batch shape
     if type(dt) is not float and dt.shape:
         if dt.shape != (count,):
             raise InputError(
@@ -64,7 +67,7 @@ def integrate(X0: G, velocities: Array, dt: Array, side: Side = "right") -> G:
             )
         dt = dt.reshape((count, *[1] * len(own)))
     if not own and not X0.shape:
-        return X0._of(scan(X0._data, step.call(velocities, dt)))
+        return X0._of(scan(raw_params(X0), step.call(velocities, dt)))
 
     try:
         batch = np.broadcast_shapes(X0.shape, own)
@@ -73,17 +76,20 @@ def integrate(X0: G, velocities: Array, dt: Array, side: Side = "right") -> G:
             f"X0 has the batch shape {X0.shape} and the velocities {tuple(own)}; these must broadcast, "
             "and time is the velocities' first axis"
         ) from None
-    width, steps = math.prod(batch), group._of(step.call(velocities, dt))
+    # The scan wants time as the last batch axis, so the paths are laid out along one axis in front of it.
+    width = math.prod(batch)
+    steps = group._of(step.call(velocities, dt))
     steps = steps.reshape(count, *[1] * (len(batch) - len(own)), *own).broadcast_to((count, *batch))
-    starts, items = X0.broadcast_to(batch).reshape(width).params, steps.reshape(count, width).params
+    starts = X0.broadcast_to(batch).reshape(width).params
+    items = steps.reshape(count, width).params
     path = scan(starts, namespace(items).swapaxes(items, 0, 1))
     return X0._of(namespace(path).swapaxes(path, 0, 1)).reshape(count + 1, *batch)
 
 
 @cache
 def _integrator(group: type[Group], right: bool) -> tuple[Formula, Scan]:
-    step = group._formula("integrate", lambda v, dt: group.exp(v * dt), (group.dof,), (), rules=finite_only)
-    compose = group._run.compose
+    step = formula_on(group, "integrate", lambda v, dt: group.exp(v * dt), (group.dof,), (), rules=finite_only)
+    compose = formulas_of(group).compose
     return step, Scan(compose if right else lambda a, b: compose(b, a), group.param_size)
 
 
@@ -96,7 +102,8 @@ def integrate_ode(velocity: Callable[..., Array], X0: G, times: Array, *args: An
     >>> hv.integrate_ode(lambda X, t: -X.log(), SO2.from_angle(1.0), np.linspace(0, 1, 21))[-1].log().round(6)
     array([0.367879])
     """
-    group, instants = group_of(X0, "X0"), seconds(times, "times").tolist()
+    group = group_of(X0, "X0")
+    instants = seconds(times, "times").tolist()
     if type(X0.params) is np.ndarray and X0.dtype == np.float32:
         X0 = X0.astype(np.float64)  # or the times would be rounded to float32 too
     is_right(side)
@@ -112,14 +119,20 @@ def integrate_ode(velocity: Callable[..., Array], X0: G, times: Array, *args: An
     layouts = tuple([flatten(arg, arrays) for arg in (X0, np.zeros(group.dof), 0.0, *args)])
     compiled = Compiled(slope, own + parameters(velocity, 2 + len(args))[2:])
     formula, captured, _ = libraries.eagerly(Compiled.plan, compiled, layouts)
-    advance, rest = libraries.eagerly(_stepper, formula, group, side), (*arrays[3:], *captured)
+    advance = libraries.eagerly(_stepper, formula, group, side)
+    rest = (*arrays[3:], *captured)
 
     # Each step needs the one before, so this is a loop, with one native call to a turn.
     state = X0.params
-    states = [state := advance.call(state, start, end - start, *rest) for start, end in pairwise(instants)]
+    states = []
+    for start, end in pairwise(instants):
+        state = advance.call(state, start, end - start, *rest)
+        states.append(state)
+
     first = X0.broadcast_to(X0._of(state).shape).params
-    states.insert(0, first if type(first) is type(state) else libraries.eagerly(_like, group.param_size)(first, state))
-    path = X0._of(namespace(state).concatenate(states).reshape((len(states), *state.shape)))
+    if type(first) is not type(state):  # a tensor among the arguments has made tensors of the states
+        first = libraries.eagerly(_like, group.param_size)(first, state)
+    path = X0._of(namespace(state).concatenate([first, *states]).reshape((len(instants), *state.shape)))
     if type(path.params) is np.ndarray and not (finite := np.isfinite(path.params)).all():
         raise InputError(
             f"the state is not finite at t = {instants[np.argwhere(~finite)[0, 0]]}; "

@@ -14,12 +14,12 @@ from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
-from hatvee import memory
+from hatvee import memory, storage
 from hatvee.calculus import Scalar, Vector, jit
 from hatvee.errors import InputError
 from hatvee.expr import Traced
 from hatvee.groups import Group, Side
-from hatvee.groups.manifold import Array, is_right
+from hatvee.groups.manifold import Array, is_right, whole_number
 from hatvee.lazy import lazy
 from hatvee.motion.integration import G, batch_of
 from hatvee.motion.times import lookup, number, require_inside
@@ -27,7 +27,8 @@ from hatvee.motion.trajectory import Trajectory
 from hatvee.runtime import Formula, as_array
 from hatvee.solver import Problem
 
-SUPPORT = 1e-3  # in `fit`, a control is loose if the squares of its weights at the samples sum to less
+# For `fit`
+SUPPORT = 1e-3  # a control is loose if the squares of its weights at the samples sum to less
 STIFFNESS = 0.02  # the weight of a loose control's bend, against a sample's 1
 STRIDES = 10  # the unit of length, in the longest steps from one control to the next
 ALIASED = 0.25  # a fit is refused if it misses more of the samples by over a quarter turn; aliasing misses half
@@ -52,7 +53,7 @@ class Segment(NamedTuple):
         >>> hv.Spline(SE3.identity(4), 0, 1).segment([0.2, 0.7]).pose().shape
         (2,)
         """
-        return _evaluate(self, "pose", "right")
+        return _evaluate(self, "pose", True)
 
     def velocity(self, side: Side = "right") -> Array:
         """As `Spline.velocity`.
@@ -60,7 +61,7 @@ class Segment(NamedTuple):
         >>> hv.Spline(SO2.from_angle([0, 1, 2, 3]), 0, 1).segment(0.5).velocity()
         array([1.])
         """
-        return _evaluate(self, "velocity", side)
+        return _evaluate(self, "velocity", is_right(side))
 
     def acceleration(self, side: Side = "right") -> Array:
         """As `Spline.acceleration`.
@@ -68,15 +69,16 @@ class Segment(NamedTuple):
         >>> hv.Spline(SO2.from_angle([0, 0, 1, 3]), 0, 1).segment(0.5).acceleration()
         array([1.])
         """
-        return _evaluate(self, "acceleration", side)
+        return _evaluate(self, "acceleration", is_right(side))
 
 
 @jit
-def _evaluate(segment: Segment, what: str, side: Side) -> Any:
-    """Only what is returned gets compiled."""
+def _evaluate(segment: Segment, what: str, on_right: bool) -> Any:
+    """The pose, the velocity or the acceleration. Only what is returned gets compiled."""
     controls, u, dt = segment
-    X, degree = controls[0], len(controls) - 1
-    weights = 1 - _running_sum(_basis(u, degree)[:-1])  # λ
+    X = controls[0]
+    degree = len(controls) - 1
+    weights = 1 - np.cumsum(_basis(u, degree)[:-1])  # λ
     rates = _basis(u, degree - 1) / dt  # λ'
     bends = _difference(_basis(u, degree - 2)) / dt**2 if degree > 1 else [0.0]  # λ''
     v = a = np.zeros(X.dof)
@@ -84,10 +86,12 @@ def _evaluate(segment: Segment, what: str, side: Side) -> Any:
         d = D - C
         step = X.exp(weight * d)
         back = step.inverse().adjoint()
-        X, v = X @ step, back @ v + rate * d
+        X = X @ step
+        v = back @ v + rate * d
         a = back @ a + rate * X.bracket(v, d) + bend * d
-    if not is_right(side):
-        v, a = X.adjoint() @ v, X.adjoint() @ a
+    if not on_right:
+        v = X.adjoint() @ v
+        a = X.adjoint() @ a
     return {"pose": X, "velocity": v, "acceleration": a}[what]
 
 
@@ -98,10 +102,6 @@ def _basis(u: Array, degree: int) -> Array:
         j = np.arange(k + 1)
         b = ((u + (k - j)) * np.hstack([0.0, b]) + (j + 1 - u) * np.hstack([b, 0.0])) * (1 / k)
     return b
-
-
-def _running_sum(values: Array) -> Array:
-    return np.tri(len(values)) @ values
 
 
 def _difference(values: Array) -> Array:
@@ -119,11 +119,13 @@ class Spline(Generic[G]):
     """
 
     def __init__(self, controls: G | Sequence[G], t0: float, dt: float, degree: int = 3):
-        controls, self._degree = batch_of(controls, "controls"), _checked_degree(degree)
-        if len(controls.shape) != 1 or len(controls) <= degree:
+        controls = batch_of(controls, "controls")
+        self._degree = _checked_degree(degree)
+        if len(controls.shape) != 1 or len(controls) <= self._degree:
             raise InputError(f"the controls have shape {controls.shape}; degree {degree} needs (n,), with n > {degree}")
         self._controls: G = controls
-        self._t0, self._dt = number(t0, "t0"), number(dt, "dt", positive=True)
+        self._t0 = number(t0, "t0")
+        self._dt = number(dt, "dt", positive=True)
 
     @property
     def controls(self) -> G:
@@ -162,23 +164,25 @@ class Spline(Generic[G]):
         >>> hv.Spline.fit(t, SO2.from_angle(t**2), dt=0.25).acceleration(0.4).round(6)
         array([2.])
         """
-        path, dt, degree = Trajectory(times, X), number(dt, "dt", positive=True), _checked_degree(degree)
-        t0, t1 = path.times.item(0), path.times.item(-1)
-        steps = (t1 - t0 - math.ulp(max(abs(t0), abs(t1)))) / dt
-        memory.require(32 * steps * (degree + 1) * path.poses.dof**2, f"a spline with dt = {dt:g} over {t1 - t0:g} s")
-        peaks = t0 + dt * (np.arange(max(math.ceil(steps), 1) + degree) - (degree - 1) / 2)
-        guess = cls(path.at(peaks.clip(t0, t1)), t0, dt, degree)
-
-        problem, sigma = Problem(), _units(guess.controls)
+        path = Trajectory(times, X)
+        dt = number(dt, "dt", positive=True)
+        degree = _checked_degree(degree)
+        guess = cls._through(path, dt, degree)
+        problem = Problem()
+        sigma = _units(guess.controls)
         controls = problem.variable(guess.controls, name="controls")
         segments = guess.segment(path.times, controls)
         misfit = problem.add(_misfit, segments, path.poses, sigma=sigma)
+
+        # Penalise the bend of the loose controls. If that does not converge, penalise all of them, harder each time.
         inner = np.arange(1, len(guess.controls) - 1)
         for held, stiffness in (guess._loose(segments), STIFFNESS), (inner, 10 * STIFFNESS), (inner, 1):
             if len(held):
                 problem.add(_bend, controls[held - 1], controls[held], controls[held + 1], sigma=sigma / stiffness)
-            if (solution := problem.solve()).converged:
+            solution = problem.solve()
+            if solution.converged:
                 break
+
         # Motion that is too fast is aliased: the best spline turns more slowly, and the samples go round and round it.
         missed = np.count_nonzero(_past_a_quarter_turn(type(path.poses), solution.residuals(misfit))) / len(path)
         if missed > ALIASED or not solution.converged:
@@ -186,18 +190,31 @@ class Spline(Generic[G]):
             raise InputError(
                 f"no spline with dt = {dt:g} fits the samples ({why}); the motion must turn by well under π in each dt"
             )
-        return cls(solution[controls], t0, dt, degree)
+        return cls(solution[controls], guess.t0, dt, degree)
+
+    @classmethod
+    def _through(cls, path: Trajectory[G], dt: float, degree: int) -> Spline[G]:
+        """The spline that covers a path, with each control on the path at the time when it weighs most."""
+        t0 = path.times.item(0)
+        t1 = path.times.item(-1)
+        steps = (t1 - t0 - math.ulp(max(abs(t0), abs(t1)))) / dt  # rounding must not add a segment
+        memory.require(32 * steps * (degree + 1) * path.poses.dof**2, f"a spline with dt = {dt:g} over {t1 - t0:g} s")
+        count = max(math.ceil(steps), 1) + degree
+        peaks = t0 + dt * (np.arange(count) - (degree - 1) / 2)
+        return cls(path.at(peaks.clip(t0, t1)), t0, dt, degree)
 
     def _loose(self, samples: Segment) -> np.ndarray:
-        """The inner controls that are, or stand for an end that is, poorly held by samples on a problem's variable."""
-        first, count = samples.controls[0].positions, len(self.controls)
-        index = (first[:, None] + np.arange(self.degree + 1)).ravel()
-        support = np.bincount(index, _weights(self.degree)(samples.u).ravel() ** 2, count)
-        sparse = np.bincount(first, minlength=count - self.degree) < 2
-        weak = (support < SUPPORT) | np.convolve(sparse, [True] * (self.degree + 1))
-        weak[1] |= weak[0]
-        weak[-2] |= weak[-1]
-        return weak[1:-1].nonzero()[0] + 1
+        """The inner controls that the samples hold poorly. The controls of `samples` are a problem's variable."""
+        first = samples.controls[0].positions
+        count = len(self.controls)
+        acting = (first[:, None] + np.arange(self.degree + 1)).ravel()
+        support = np.bincount(acting, _weights(self.degree)(samples.u).ravel() ** 2, count)
+        sparse_segments = np.bincount(first, minlength=count - self.degree) < 2
+        loose = (support < SUPPORT) | np.convolve(sparse_segments, [True] * (self.degree + 1))
+        # An end control has no bend of its own, so its neighbour's holds it.
+        loose[1] |= loose[0]
+        loose[-2] |= loose[-1]
+        return np.flatnonzero(loose[1:-1]) + 1
 
     def at(self, t: Scalar) -> G:
         """The elements at times of any shape. In a traced function, t may be traced too.
@@ -233,7 +250,8 @@ class Spline(Generic[G]):
         >>> problem.solve()[controls].log().ravel().round(6)
         array([0.5, 0.5, 0.5, 0.5])
         """
-        t, window = as_array(t, "Spline"), range(self.degree + 1)
+        t = as_array(t, "Spline")
+        window = range(self.degree + 1)
         if type(t) is Traced and controls is None:
             row = self._lookup(t)
             found = self.controls._of(row[..., 1:].reshape(*t.shape, len(window), -1))
@@ -257,27 +275,31 @@ class Spline(Generic[G]):
         return first, steps - first
 
     def _rows(self, t: np.ndarray) -> np.ndarray:
-        first = self._locate(t)[0]
-        return np.concatenate(
-            [first[..., None], *(self.controls[first + j].params for j in range(self.degree + 1))], -1
-        )
+        """For each time, the index of its first control and then the `params` of all its controls."""
+        first, _ = self._locate(t)
+        params = [self.controls[first + j].params for j in range(self.degree + 1)]
+        return np.concatenate([first[..., None], *params], -1)
 
     @lazy
     def _lookup(self) -> Formula:
         return lookup(self._rows, 1 + (self.degree + 1) * self.controls.param_size)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Spline, (self.controls, self.t0, self.dt, self.degree)
+    def __reduce__(self) -> storage.Record:
+        return storage.record("Spline", 2, controls=self.controls, t0=self.t0, dt=self.dt, degree=self.degree)
 
     def __repr__(self) -> str:
         controls = f"{len(self.controls):,} {type(self.controls)}"
         return f"<Spline of degree {self.degree} on {controls}, from {self.t0} to {self.end} s>"
 
 
+storage.reader("Spline", 2)(Spline)
+
+
 def _checked_degree(degree: Any) -> int:
-    if not isinstance(degree, int | np.integer) or degree < 1:
+    whole = whole_number(degree)
+    if whole is None or whole < 1:
         raise InputError(f"the degree is {degree!r:.80}; it must be a whole number from 1")
-    return int(degree)
+    return whole
 
 
 def _units(controls: Group) -> np.ndarray:

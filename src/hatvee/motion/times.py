@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from hatvee.errors import InputError, every, first_index, place
+from hatvee.expr import Traced
 from hatvee.formats.stamps import MAX_NANOSECONDS
 from hatvee.runtime import Formula, as_array, step
-from hatvee.runtime.conversion import FLOAT64
 
 SECOND = 10**9  # nanoseconds
 MAX_SECONDS = MAX_NANOSECONDS / SECOND
@@ -19,48 +19,45 @@ MAX_SECONDS = MAX_NANOSECONDS / SECOND
 
 def reals(value: Any, name: str) -> np.ndarray:
     """An argument as a float64 NumPy array."""
-    if type(value) is np.ndarray and value.dtype is FLOAT64:
-        return value
     return np.asarray(as_array(value, name), np.float64)
 
 
 def floats(value: Any, name: str) -> np.ndarray:
     """An argument as a float64 NumPy array of finite numbers."""
     array = reals(value, name)
-    if not every(finite := np.isfinite(array)):
+    finite = np.isfinite(array)
+    if not every(finite):
         raise InputError(f"{name} has {_first(array, ~finite)}; every number must be finite")
     return array
 
 
 def number(value: Any, name: str, positive: bool = False) -> float:
     """An argument as one finite number."""
-    if isinstance(value, float) and (0 if positive else -math.inf) < value < math.inf:
-        return float(value)
     array = floats(value, name)
-    if array.ndim or (positive and float(array) <= 0):
-        raise InputError(f"{name} is {value!r:.80}; it must be one number{' above 0' * positive}")
+    if array.ndim or (positive and array <= 0):
+        rule = "one number above 0" if positive else "one number"
+        raise InputError(f"{name} is {value!r:.80}; it must be {rule}")
     return float(array)
 
 
 def seconds(value: Any, name: str) -> np.ndarray:
     """An argument as a row of one or more times."""
-    times = reals(value, name)
-    if not every(near := abs(times) <= MAX_SECONDS) or times.ndim != 1 or not times.size:
-        floats(times, name)
-        if times.ndim != 1 or not times.size:
-            raise InputError(f"{name} has shape {times.shape}; it must have shape (n,), with n > 0")
+    times = floats(value, name)
+    if times.ndim != 1 or not times.size:
+        raise InputError(f"{name} has shape {times.shape}; it must have shape (n,), with n > 0")
+    near = abs(times) <= MAX_SECONDS
+    if not every(near):
         raise InputError(f"{name} has {_first(times, ~near)}, over 291 years from zero; it must count seconds")
     return times
 
 
 def ordered_seconds(value: Any, name: str, strict: bool) -> np.ndarray:
-    """As `seconds`, in order. Order vouches for all the times but the two ends."""
-    times = reals(value, name)
-    if times.ndim != 1 or not times.size or not (times.item(0) >= -MAX_SECONDS and times.item(-1) <= MAX_SECONDS):
-        seconds(times, name)
-    if not every(onward := times[1:] > times[:-1] if strict else times[1:] >= times[:-1]):
-        seconds(times, name)
-        k, rule = onward.argmin(), "increase" if strict else "not decrease"
+    """As `seconds`, in order. If `strict`, no time may repeat."""
+    times = seconds(value, name)
+    onward = times[1:] > times[:-1] if strict else times[1:] >= times[:-1]
+    if not every(onward):
+        k = onward.argmin()
+        rule = "increase" if strict else "not decrease"
         raise InputError(f"{name} goes from {times[k]} to {times[k + 1]} at index {k + 1}; it must {rule}")
     return times
 
@@ -98,8 +95,12 @@ def to_stamps(times: np.ndarray) -> np.ndarray:
 
 
 def lookup(rows: Callable[[np.ndarray], np.ndarray], size: int) -> Formula:
-    """`rows(t)`, of shape `(*t.shape, size)`, for a traced t. It runs at every evaluation, and is flat in t."""
-    return Formula(lambda t: step(rows, (size,), t), (), name="lookup", pullback=lambda c, row, t: (np.zeros_like(t),))
+    """`rows(t)`, of shape `(*t.shape, size)`, for a traced t. It runs at every evaluation, and its slope in t is 0."""
+
+    def pullback(cotangent: Traced, row: Traced, t: Traced) -> tuple[Any]:
+        return (np.zeros_like(t),)
+
+    return Formula(lambda t: step(rows, (size,), t), (), name="lookup", pullback=pullback)
 
 
 def _first(array: np.ndarray, chosen: np.ndarray) -> str:

@@ -11,7 +11,6 @@ from itertools import product
 from typing import Any
 
 import numpy as np
-from numpy import matvec
 from numpy.linalg import det, inv
 from scipy.linalg import expm
 
@@ -20,9 +19,10 @@ from hatvee.groups import SO2, SO3, Group, Side
 from hatvee.groups.affine import Affine, Rigid
 from hatvee.groups.product import Composite
 from hatvee.groups.rotation import Rotation
+from hatvee.groups.stacks import transposed
 from hatvee.runtime.libraries import to_numpy
 from hatvee.testing import oracles as o
-from hatvee.testing.oracles import A, exact
+from hatvee.testing.oracles import A, exact, matvec
 from hatvee.testing.runner import LAWS, law
 from hatvee.testing.samples import Sample
 
@@ -58,19 +58,22 @@ def group_axioms(s: Sample) -> Equations:
 
 @law(1, kind_of(Rotation, Rigid))
 def rotations_stay_rotations(s: Sample) -> Equations:
-    X, n = s.X, s.G.point_size
+    X = s.X
+    n = s.G.point_size
     for _ in range(30):  # squaring doubles any drift, so this stands for a billion updates
         X = X @ X
     R = A(X)[..., :n, :n]
-    yield "RᵀR = I", R.mT @ R - np.eye(n), 0
+    yield "RᵀR = I", transposed(R) @ R - np.eye(n), 0
     yield "det R = 1", det(R), 1
 
 
 @law(2, kind_of(Rotation, Rigid))
 def skew_symmetric_algebra(s: Sample) -> Equations:
-    n, vectors = s.G.point_size, s.G.matrix_size - s.G.point_size
-    K, rank = A(s.G.hat(s.a))[..., :n, :n], np.linalg.matrix_rank(s.G.generators().reshape(s.G.dof, -1))
-    yield "so(n) is skew", K, -K.mT
+    n = s.G.point_size
+    vectors = s.G.matrix_size - n
+    K = A(s.G.hat(s.a))[..., :n, :n]
+    rank = np.linalg.matrix_rank(s.G.generators().reshape(s.G.dof, -1))
+    yield "so(n) is skew", K, -transposed(K)
     yield "dof = n(n - 1)/2, and n for each vector", np.full(s.X.shape, s.G.dof), n * (n - 1) / 2 + vectors * n
     yield "the generators are independent", np.full(s.X.shape, rank), s.G.dof
 
@@ -85,8 +88,11 @@ def hat_and_vee(s: Sample) -> Equations:
 
 @law(4, groups)
 def bracket(s: Sample) -> Equations:
-    G, a, b, c, of = s.G, s.a, s.b, s.c, s.G.bracket
-    P, Q = o.hat(G, a), o.hat(G, b)
+    G = s.G
+    of = G.bracket
+    a, b, c = s.a, s.b, s.c
+    P = o.hat(G, a)
+    Q = o.hat(G, b)
     yield "[a, b]^ = a^ b^ - b^ a^", o.hat(G, of(a, b)), P @ Q - Q @ P
     yield "[a, b] = ad(a) b", G.ad(a), o.ad(G, a)
     yield "[2a + c, b] = 2 [a, b] + [c, b]", of(2 * a + c, b), 2 * of(a, b) + of(c, b)
@@ -113,14 +119,16 @@ def exp_and_log(s: Sample) -> Equations:
 
 @law(6, kind_of(SO2))
 def unit_complex_numbers(s: Sample) -> Equations:
-    z, angle = np.exp(1j * A(s.tau)), to_numpy(s.X.log())
+    z = np.exp(1j * A(s.tau))
+    angle = to_numpy(s.X.log())
     yield "Exp θ = cos θ + i sin θ", s.G.exp(s.tau).params, np.concatenate([z.real, z.imag], -1)
     yield "Log is in (-π, π]", (-np.pi < angle) & (angle <= np.pi), 1
 
 
 @law(7, kind_of(SO3))
 def rodrigues(s: Sample) -> Equations:
-    K, theta = A(s.G.hat(s.tau)), np.linalg.norm(A(s.tau), axis=-1)[..., None, None]
+    K = A(s.G.hat(s.tau))
+    theta = np.linalg.norm(A(s.tau), axis=-1)[..., None, None]
     R = np.eye(3) + np.sinc(theta / np.pi) * K + np.sinc(theta / (2 * np.pi)) ** 2 / 2 * K @ K
     yield "R = I + (sin θ/θ) τ^ + ((1 - cos θ)/θ²) τ^²", s.G.exp(s.tau), R
     yield "τ^³ = -θ² τ^", K @ K @ K, -(theta**2) * K
@@ -128,8 +136,12 @@ def rodrigues(s: Sample) -> Equations:
 
 @law(8, groups)
 def exp_solves_the_flow(s: Sample) -> Equations:
-    G, X0, v, V = s.G, exact(s.X), A(s.a), o.hat(s.G, s.a)
-    left, right = o.slope(lambda h: G.exp((1 + h) * v) @ X0), o.slope(lambda h: X0 @ G.exp((1 + h) * v))
+    G = s.G
+    X0 = exact(s.X)
+    v = A(s.a)
+    V = o.hat(s.G, s.a)
+    left = o.slope(lambda h: G.exp((1 + h) * v) @ X0)
+    right = o.slope(lambda h: X0 @ G.exp((1 + h) * v))
     yield "Exp(tτ) X₀ solves X' = τ^ X", V @ A(G.exp(s.a) @ s.X), left, DIFFERENCES
     yield "X₀ Exp(tτ) solves X' = X τ^", A(s.X @ G.exp(s.a)) @ V, right, DIFFERENCES
 
@@ -198,8 +210,11 @@ def jacobians_by_definition(s: Sample) -> Equations:
 @law(13, lambda G: not groups(G))
 def jacobians_of_plus_and_minus(s: Sample) -> Equations:
     tau = s.principal / 2
-    X, Y, v = exact(s.X), exact(s.X + tau), A(tau)
-    (in_X, in_tau), (in_Y, in_base) = _of_plus(s.X, tau), _of_minus(s.X + tau, s.X)[1]
+    X = exact(s.X)
+    Y = exact(s.X + tau)
+    v = A(tau)
+    in_X, in_tau = _of_plus(s.X, tau)
+    in_Y, in_base = _of_minus(s.X + tau, s.X)[1]
     differences = partial(o.differences, h=1e-6)  # short, as a tangent basis has seams that a step must not cross
     yield "X ⊕ τ in X", in_X, differences(lambda X: X + v, X), DIFFERENCES
     yield "X ⊕ τ in τ", in_tau, differences(lambda v: X + v, v), DIFFERENCES
@@ -209,7 +224,9 @@ def jacobians_of_plus_and_minus(s: Sample) -> Equations:
 
 @law(14, groups)
 def first_order(s: Sample) -> Equations:
-    X, Y, tau = exact(s.X), exact(s.Y), A(s.a)
+    X = exact(s.X)
+    Y = exact(s.Y)
+    tau = A(s.a)
 
     def slopes(out: Side, into: Side) -> tuple[np.ndarray, np.ndarray]:
         step = matvec(J(s.X, s.Y, out, into), tau)
@@ -234,7 +251,9 @@ def crossed_jacobians(s: Sample) -> Equations:
 
 @law(17, groups)
 def chain_rule(s: Sample) -> Equations:
-    Y, Z, F = exact(s.Y), exact(s.Z), f(s.X, s.Y)
+    Y = exact(s.Y)
+    Z = exact(s.Z)
+    F = f(s.X, s.Y)
     for out, into in product(SIDES, SIDES):
         whole = o.differences(lambda X: f(f(X, Y), Z), s.X, out, into)
         for k in SIDES:
@@ -257,9 +276,12 @@ def _apply(X: Any, point: Vector) -> Any:
     return X.apply(point)
 
 
-_of_inverse, _of_product = jacobian(lambda X: X.inverse()), jacobian(lambda X, Y: X @ Y, wrt=(0, 1))
-_of_exp, _of_log = jacobian(_exp), value_and_jacobian(lambda X: X.log())
-_of_plus, _of_minus = jacobian(_plus, wrt=(0, 1)), value_and_jacobian(lambda Y, X: Y - X, wrt=(0, 1))
+_of_inverse = jacobian(lambda X: X.inverse())
+_of_product = jacobian(lambda X, Y: X @ Y, wrt=(0, 1))
+_of_exp = jacobian(_exp)
+_of_log = value_and_jacobian(lambda X: X.log())
+_of_plus = jacobian(_plus, wrt=(0, 1))
+_of_minus = value_and_jacobian(lambda Y, X: Y - X, wrt=(0, 1))
 _of_apply = jacobian(_apply, wrt=(0, 1))
 
 
@@ -305,13 +327,16 @@ def log_plus_and_minus_blocks(s: Sample) -> Equations:
 
 @law(22, lambda G: groups(G) and G.point_size > 0)
 def action_blocks(s: Sample) -> Equations:
-    X, p, n = exact(s.X), A(s.point), s.G.point_size
+    X = exact(s.X)
+    p = A(s.point)
+    n = s.G.point_size
     in_X, in_p = _of_apply(s.X, s.point)
     yield "(X Y) p = X (Y p)", (s.X @ s.Y).apply(s.point), s.X.apply(s.Y.apply(s.point))
     yield "X p in X", in_X, o.differences(lambda X: X.apply(p), X), DIFFERENCES
     yield "X p in p", in_p, o.differences(X.apply, p), DIFFERENCES
     if issubclass(s.G, Rotation | Affine):
-        R, t = A(X)[..., :n, :n], A(X)[..., :n, -1] if issubclass(s.G, Affine) else 0
+        R = A(X)[..., :n, :n]
+        t = A(X)[..., :n, -1] if issubclass(s.G, Affine) else 0
         yield "X p = R p + t", s.X.apply(s.point), matvec(R, p) + t
         yield "X p has the Jacobian R in p", in_p, R
         if n == 3:
@@ -326,7 +351,10 @@ def block_by_block(s: Sample) -> Equations:
         return value if isinstance(value, Group) else s.G.groups[name].from_params(value)
 
     for name, place in s.G.slices.items():
-        G, X, Y, tau = s.G.groups[name], part(s.X, name), part(s.Y, name), s.tau[..., place]
+        G = s.G.groups[name]
+        X = part(s.X, name)
+        Y = part(s.Y, name)
+        tau = s.tau[..., place]
         yield f"X Y in {name}", part(s.X @ s.Y, name), A(X) @ A(Y)
         yield f"Exp in {name}", part(s.G.exp(s.tau), name), o.Exp(G, tau)
         yield f"Log in {name}", o.Exp(G, s.X.log()[..., place]), X

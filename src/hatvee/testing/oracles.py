@@ -12,6 +12,7 @@ import numpy as np
 from scipy.linalg import expm
 
 from hatvee.groups import Group, Manifold, Side
+from hatvee.groups.stacks import transposed
 from hatvee.runtime.libraries import to_numpy
 
 _STEP = 1e-3
@@ -27,6 +28,10 @@ def A(value: Any) -> np.ndarray:
 def exact(value: Any) -> Any:
     """The same element or array in float64 NumPy."""
     return value.from_params(A(value.params)) if isinstance(value, Manifold) else A(value)
+
+
+def matvec(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    return (matrix @ vector[..., None])[..., 0]
 
 
 def hat(G: type[Group], tau: Any) -> np.ndarray:
@@ -46,13 +51,13 @@ def Exp(G: type[Group], tau: Any) -> np.ndarray:
 def Ad(G: type[Group], matrix: np.ndarray) -> np.ndarray:
     """Column i is (X Gᵢ X⁻¹)ᵛ."""
     X = matrix[..., None, :, :]
-    return vee(G, X @ G.generators() @ np.linalg.inv(X)).mT
+    return transposed(vee(G, X @ G.generators() @ np.linalg.inv(X)))
 
 
 def ad(G: type[Group], tau: Any) -> np.ndarray:
     """Column i is (τ^ Gᵢ - Gᵢ τ^)ᵛ."""
     T = hat(G, tau)[..., None, :, :]
-    return vee(G, T @ G.generators() - G.generators() @ T).mT
+    return transposed(vee(G, T @ G.generators() - G.generators() @ T))
 
 
 def Jr(G: type[Group], tau: Any) -> np.ndarray:
@@ -73,7 +78,8 @@ def differences(
 ) -> np.ndarray:
     """d/dδ f(x ⊕ δ) ⊖ f(x), for elements or vectors x and f(x)."""
     x = exact(x)
-    y, on_manifold = f(x), isinstance(x, Manifold)
+    y = f(x)
+    on_manifold = isinstance(x, Manifold)
     batch, dof = (x.shape, x.dof) if on_manifold else (x.shape[:-1], x.shape[-1])
     basis = np.eye(dof).reshape(dof, *[1] * len(batch), dof)
 

@@ -107,7 +107,8 @@ def check(group: type[Manifold], shape: int | Shape = 8, convert: Convert = np.a
     >>> len(testing.check(SO2)) > 20
     True
     """
-    laws, faults = laws_of(group), dict[Law, str]()
+    laws = laws_of(group)
+    faults = dict[Law, str]()
     for sample in samples(group, batch_shape(shape), convert, seed):
         for law in laws:
             try:
@@ -121,7 +122,9 @@ def check(group: type[Manifold], shape: int | Shape = 8, convert: Convert = np.a
 
 def _fault(equation: Equation, sample: Sample) -> str | None:
     """How the equation fails, if it does. Errors are relative to each element's largest entry, or 1, and to 1 + ‖τ‖."""
-    actual, expected, tau = A(equation.actual), A(equation.expected), A(sample.tau)
+    actual = A(equation.actual)
+    expected = A(equation.expected)
+    tau = A(sample.tau)
     batch = tau.shape[:-1]
     if expected.ndim and actual.shape != expected.shape:
         return f"the shape is {actual.shape}; it should be {expected.shape}"

@@ -38,7 +38,9 @@ class Sample:
 
 def samples(G: Any, shape: Shape, convert: Callable[[np.ndarray], Any], seed: int) -> Iterator[Sample]:
     """As many batches of this shape as it takes to meet every hard point."""
-    rng, size, is_group = np.random.default_rng(seed), math.prod(shape), issubclass(G, Group)
+    rng = np.random.default_rng(seed)
+    size = math.prod(shape)
+    is_group = issubclass(G, Group)
 
     def element(X: Any) -> Any:
         return G._of(convert(np.array(X.params)))  # unchecked, so that a law gets to report a NaN
@@ -70,6 +72,7 @@ def _directions(G: Any, shape: Shape, rng: np.random.Generator) -> tuple[np.ndar
 
     # Of 32 draws take one that turns well and grows little, since a scale of e³⁰ would leave no digits to compare.
     rates = np.linalg.eigvals(oracles.hat(G, units))
-    growth, turn = abs(rates.real).max(-1), abs(rates.imag).max(-1)
+    growth = abs(rates.real).max(-1)
+    turn = abs(rates.imag).max(-1)
     best = np.arange(len(units)), np.argmin(growth.round(1) + (turn < 0.3), axis=-1)
     return units[best].reshape(*shape, G.dof), np.where(turn[best] > 0.01, turn[best], 1).reshape(shape)

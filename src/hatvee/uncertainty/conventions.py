@@ -10,10 +10,18 @@ from hatvee.calculus import Vector, jacobian, jit
 from hatvee.errors import InputError, require
 from hatvee.groups import SE2, SE3, SE23, SO2, SO3, Array, Sim3
 from hatvee.groups.euler import axes
+from hatvee.groups.manifold import array
 from hatvee.uncertainty.points import describe
 
 # GTSAM's classes Rot2, Rot3, Pose2, Pose3, NavState and Similarity3. Those in space put the rotation first.
 _GTSAM = (SO2, SO3, SE2, SE3, SE23, Sim3)
+
+# Where each group's coordinates lie among those of a ROS pose: x, y, z, and the turns about x, y and z.
+_IN_ROS_POSE = {SO3: [3, 4, 5], SE2: [0, 1, 5], SE3: [0, 1, 2, 3, 4, 5]}
+_UNKNOWN_FROM = (
+    1e15  # a variance from here on is a driver's way to say "unknown"; it would drown the others in rounding
+)
+_UNKNOWN = 1e8  # the variance that stands in for it: 10 km, and more than any angle
 
 
 def from_gtsam(X: Any) -> Array:
@@ -24,8 +32,32 @@ def from_gtsam(X: Any) -> Array:
 
 def from_ros(X: Any) -> Array:
     """ROS moves a pose to (t + δt, Exp(δθ) R): along and about the world's axes, at the body's position."""
-    supported(X, (SO3, SE2, SE3), "ROS's")
-    return (X if type(X) is SO3 else X.from_parts(rotation=X.rotation)).inverse().adjoint()
+    supported(X, tuple(_IN_ROS_POSE), "ROS's")
+    turn = X if type(X) is SO3 else X.from_parts(rotation=X.rotation)
+    return turn.inverse().adjoint()
+
+
+def ros_matrix(X: Any, cov: Array) -> Array:
+    """The covariance of X's coordinates, from a ROS message's numbers or their matrix."""
+    if isinstance(cov, int | float):
+        return cov
+    matrix = array(cov, "the covariance")
+    for n in X.dof, SE3.dof:
+        if matrix.shape[-1:] == (n * n,):
+            matrix = matrix.reshape(*matrix.shape[:-1], n, n)
+    if matrix.shape[-2:] == (SE3.dof, SE3.dof):
+        kept = _IN_ROS_POSE[type(X)]
+        matrix = matrix[..., kept, :][..., kept]
+    if type(matrix) is not np.ndarray or matrix.shape[-2:] != (X.dof, X.dof):
+        return matrix
+
+    rule = "a first number of -1 is how ROS says that the message holds no estimate"
+    require(matrix[..., 0, 0] != -1, matrix, "the covariance", rule)
+    unknown = matrix.diagonal(0, -2, -1) >= _UNKNOWN_FROM
+    if not unknown.any():
+        return matrix
+    # An unknown coordinate is correlated with no other.
+    return np.where(unknown[..., :, None] | unknown[..., None, :], _UNKNOWN * np.eye(X.dof), matrix)
 
 
 def from_euler(X: Any, angles: Array, seq: str, degrees: bool) -> Array:
@@ -45,12 +77,15 @@ def to_euler(X: Any, seq: str, degrees: bool) -> Array:
 @jit
 def _euler_jacobian(X: Any, angles: Vector, seq: str, degrees: bool) -> Array:
     turn = jacobian(lambda angles: SO3.from_euler(seq, angles, degrees))(angles)
+    if type(X) is SO3:
+        return turn
     zero = np.zeros((3, 3))
-    return turn if type(X) is SO3 else np.block([[X.rotation.as_matrix().T, zero], [zero, turn]])
+    return np.block([[X.rotation.as_matrix().T, zero], [zero, turn]])
 
 
 @jit
 def _euler_inverse(X: Any, angles: Vector, seq: str, degrees: bool) -> tuple[Array, Array]:
+    """The inverse of the Jacobian, and whether the angles are clear of gimbal lock."""
     J = _euler_jacobian(X, angles, seq, degrees)
     volume = np.linalg.det(np.degrees(J[-3:, -3:]) if degrees else J[-3:, -3:])
     return np.linalg.inv(J), 1 + abs(volume) / 64 > 1  # more than rounding, in either precision

@@ -5,21 +5,25 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, TypeVar, overload
 
 import numpy as np
 
+from hatvee import storage
 from hatvee.calculus import Matrix, Vector, jit
 from hatvee.calculus.arguments import ARRAY
 from hatvee.errors import InputError, require
 from hatvee.expr import Shape
-from hatvee.groups import SE3, SO3, Array, Group, Manifold, Rn, Side
+from hatvee.groups import SE3, SE23, SO3, Array, Group, Manifold, Rn, Side
+from hatvee.groups.access import raw_params
+from hatvee.groups.affine import Affine
 from hatvee.groups.manifold import M, array, batch_shape, is_right
+from hatvee.groups.product import Composite
+from hatvee.groups.stacks import transposed
 from hatvee.runtime import Formula, namespace
 from hatvee.uncertainty import conventions
 from hatvee.uncertainty.matrices import congruence, covariance, regular, square_root, whitener
 from hatvee.uncertainty.means import moments
-from hatvee.uncertainty.normal import standard_normal
 from hatvee.uncertainty.points import describe, dof, like, numbers, plus, point, require_numpy
 
 if TYPE_CHECKING:
@@ -27,9 +31,13 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-Form: TypeAlias = tuple[Any, Shape, Side]  # the mean's manifold or ARRAY, the shape of its numbers, and the side
 
-_new = object.__new__
+class Form(NamedTuple):
+    """All that a Gaussian is but its numbers. Filter steps keep their kernels under it."""
+
+    kind: Any  # the mean's manifold, or ARRAY
+    shape: Shape  # of the mean's numbers
+    side: Side
 
 
 class Gaussian(Generic[T]):
@@ -43,11 +51,11 @@ class Gaussian(Generic[T]):
     ((5,), (5, 3, 3), 'right')
     """
 
-    __slots__ = ("_cov", "_data", "_form", "_white")
+    __slots__ = ("_cov", "_data", "_form", "_whitener")
     _cov: Array
-    _data: Any  # as a manifold's
+    _data: Array  # the mean's numbers, which for one element may be bytes
     _form: Form
-    _white: np.ndarray  # the whitener, once it has been asked for
+    _whitener: np.ndarray  # once it has been asked for
 
     @overload
     def __new__(cls, mean: M | Sequence[M], cov: Array, side: Side = "right") -> Gaussian[M]: ...
@@ -58,7 +66,7 @@ class Gaussian(Generic[T]):
         x = point(mean, "the mean")
         if type(x) is np.ndarray:
             x = x.copy()
-        return joined(x, _covariance_of(x, cov), side)
+        return gaussian_of(x, _covariance_of(x, cov), side)
 
     @overload
     @classmethod
@@ -83,7 +91,7 @@ class Gaussian(Generic[T]):
     @property
     def mean(self) -> T:
         """X̄: elements, or vectors of shape `(*batch, dof)`."""
-        kind = self._form[0]
+        kind = self._form.kind
         return _frozen(self._data) if kind is ARRAY else kind._of(self._data)
 
     @property
@@ -94,12 +102,12 @@ class Gaussian(Generic[T]):
     @property
     def side(self) -> Side:
         """The side of the tangent vector whose covariance is `cov`."""
-        return self._form[2]
+        return self._form.side
 
     @property
     def shape(self) -> Shape:
         """The batch shape."""
-        return self._form[1][:-1]
+        return self._form.shape[:-1]
 
     def to(self, side: Side) -> Gaussian[T]:
         """The same distribution with its covariance on that side: Σ_left = Ad(X̄) Σ_right Ad(X̄)ᵀ, which is exact.
@@ -110,22 +118,27 @@ class Gaussian(Generic[T]):
         """
         if is_right(side) == is_right(self.side):
             return self
-        X, cov = self.mean, self._cov
+        X = self.mean
+        cov = self._cov
         if isinstance(X, Group):
             cov = congruence((X.inverse() if side == "right" else X).adjoint(), cov)
-        return made((*self._form[:2], side), self._data, cov)
+        return _assembled(self._form._replace(side=side), self._data, cov)
 
     def marginal(self, name: str) -> Gaussian[Any]:
-        """The Gaussian of one part of a Product.
+        """The Gaussian of one part of a Product, of the `"pose"` of an SE23, or of the `"rotation"` of a pose.
 
         >>> State = hv.Product(rotation=SO3, bias=hv.Rn(2))
         >>> hv.Gaussian(State.identity(), np.diag([1, 2, 3, 4, 5])).marginal("bias").cov.diagonal()
         array([4., 5.])
         """
-        slices = getattr(self.mean, "slices", {})
-        if name not in slices:
-            raise InputError(f"a Gaussian on {describe(self.mean)} has no part {name!r}")
-        return joined(getattr(self.mean, name), self._cov[..., slices[name], slices[name]], self.side)
+        parts = _parts(self.mean)
+        if name not in parts:
+            raise InputError(
+                f"a Gaussian on {describe(self.mean)} has no part {name!r}; it has {', '.join(parts) or 'none'}, "
+                "and hv.propagate gives the Gaussian of any other function of it"
+            )
+        place = parts[name]
+        return gaussian_of(getattr(self.mean, name), self._cov[..., place, place], self.side)
 
     # The distribution
 
@@ -137,7 +150,7 @@ class Gaussian(Generic[T]):
         """
         cov = self._cov
         require_numpy(cov, "sample")
-        normal = standard_normal(np.random.default_rng(rng), (*batch_shape(n), *cov.shape[:-1]))
+        normal = np.random.default_rng(rng).standard_normal((*batch_shape(n), *cov.shape[:-1]))
         return _drawn(self.mean, square_root(cov), normal.astype(cov.dtype, copy=False), self.side)
 
     def mahalanobis(self, x: T) -> Array:
@@ -156,22 +169,15 @@ class Gaussian(Generic[T]):
         """
         return self._measured(_log_density, x)
 
-    def _whitener(self) -> Array:
-        W = getattr(self, "_white", None)
-        if W is None:
-            W = whitener(self._cov)
-            require(regular(W), self._cov, "the covariance", "it is singular, and this needs its inverse")
-            if type(W) is np.ndarray:  # a tensor's would tie one backward pass to the next
-                self._white = W
-        return W
-
     def _measured(self, measure: Callable[[Array, Array], Array], x: Any) -> Array:
         kind, shape, side = self._form
-        x = x if type(x) is kind else point(x, "the point")
-        found, data = (type(x), x._data) if isinstance(x, Manifold) else (ARRAY, x)
-        if found is not kind or (kind is ARRAY and x.shape[-1] != shape[-1]):
+        if type(x) is not kind:
+            x = point(x, "the point")
+        given_kind = type(x) if isinstance(x, Manifold) else ARRAY
+        if given_kind is not kind or (kind is ARRAY and x.shape[-1] != shape[-1]):
             raise InputError(f"a Gaussian on {describe(self.mean)} cannot be compared with {describe(x)}")
-        return _measure(measure, kind, shape[-1], side).call(data, self._data, self._whitener())[()]
+        params = x if kind is ARRAY else raw_params(x)
+        return _measure(measure, kind, shape[-1], side).call(params, self._data, whitener_of(self))[()]
 
     # Other conventions
 
@@ -179,23 +185,27 @@ class Gaussian(Generic[T]):
     def from_ros(cls, mean: T, cov: Array) -> Gaussian[T]:
         """From ROS's covariance of an SE3, SE2 or SO3, as a matrix or as a message's flat list.
 
-        ROS perturbs along and about the world's axes at the body's position, which is neither side.
+        ROS perturbs along and about the world's axes at the body's position, which is neither side. An SE2 or an
+        SO3 takes its part of a pose's 36 numbers. A variance that stands for "unknown", such as DBL_MAX, becomes 1e8.
 
         >>> facing_y = SE2.from_xyangle([100, 0, np.pi / 2])
         >>> hv.Gaussian.from_ros(facing_y, np.diag([4, 1, 0.1])).cov.diagonal()
         array([1. , 4. , 0.1])
         """
-        X, given = point(mean, "the mean"), array(cov, "the covariance")
-        J, n = conventions.from_ros(X), dof(X)
-        return _converted(X, J, given.reshape(*given.shape[:-1], n, n) if given.shape[-1:] == (n * n,) else cov)
+        X = point(mean, "the mean")
+        J = conventions.from_ros(X)
+        return _converted(X, J, conventions.ros_matrix(X, cov))
 
     def as_ros(self) -> Array:
-        """ROS's covariance, as a matrix. A message takes its `.ravel()`.
+        """ROS's covariance, as a matrix. A message takes its `.ravel()`. An SE23 gives that of its pose.
 
         >>> hv.Gaussian(SE3.random(), 0.01).as_ros().diagonal()
         array([0.01, 0.01, 0.01, 0.01, 0.01, 0.01])
         """
-        return congruence(conventions.from_ros(self.mean).mT, self.to("right")._cov)
+        local = self.to("right")
+        if type(self.mean) is SE23:
+            local = local.marginal("pose")
+        return congruence(transposed(conventions.from_ros(local.mean)), local._cov)
 
     @classmethod
     def from_gtsam(cls, mean: T, cov: Array) -> Gaussian[T]:
@@ -227,8 +237,8 @@ class Gaussian(Generic[T]):
         >>> hv.Gaussian.from_euler("ZYX", [0, np.pi / 3, 0], yaw_alone).cov.diagonal().round(2)
         array([0.75, 0.  , 0.25])
         """
-        X: Any = SO3.from_euler(seq, angles, degrees)
-        X = X if translation is None else SE3.from_parts(rotation=X, translation=translation)
+        rotation = SO3.from_euler(seq, angles, degrees)
+        X = rotation if translation is None else SE3.from_parts(rotation=rotation, translation=translation)
         return _converted(X, conventions.from_euler(X, array(angles, "the angles"), seq, degrees), cov)
 
     def as_euler(self, seq: str, degrees: bool = False) -> Array:
@@ -250,9 +260,10 @@ class Gaussian(Generic[T]):
         return True
 
     def __getitem__(self, index: Any) -> Gaussian[T]:
-        batch, whole = index if type(index) is tuple else (index,), slice(None)
+        batch = index if type(index) is tuple else (index,)
+        whole = slice(None)
         mean = like(self.mean, numbers(self.mean)[(*batch, whole)])
-        return joined(mean, self._cov[(*batch, whole, whole)], self.side)
+        return gaussian_of(mean, self._cov[(*batch, whole, whole)], self.side)
 
     def __iter__(self) -> Iterator[Gaussian[T]]:
         return (self[i] for i in range(len(self)))
@@ -269,12 +280,13 @@ class Gaussian(Generic[T]):
         if len(found) != 1 or type(parts[0]) is not Gaussian:
             listed = " and ".join(sorted(found)) or "nothing"
             raise InputError(f"got {listed} to join; they must be Gaussians on one manifold")
-        first, shape = parts[0], common_batch({g.shape for g in parts}, "the Gaussians")
+        first = parts[0]
+        shape = common_batch({g.shape for g in parts}, "the Gaussians")
         parts = [g.to(first.side) for g in parts]
-        parts = [joined(g.mean, g._cov, g.side, shape) if g.shape != shape else g for g in parts]
+        parts = [gaussian_of(g.mean, g._cov, g.side, shape) if g.shape != shape else g for g in parts]
         xp = namespace(first._cov)
         mean = like(first.mean, xp.stack([numbers(g.mean) for g in parts]))
-        return joined(mean, xp.stack([g._cov for g in parts]), first.side)
+        return gaussian_of(mean, xp.stack([g._cov for g in parts]), first.side)
 
     # Python and NumPy
 
@@ -285,30 +297,57 @@ class Gaussian(Generic[T]):
             "a Gaussian stands where an array is needed; take its .mean, or give it to hv.propagate as an argument"
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return joined, (self.mean, self._cov, self.side)
+    def __reduce__(self) -> storage.Record:
+        return storage.record("Gaussian", 2, mean=self.mean, cov=self._cov, side=self.side)
 
     def __repr__(self) -> str:
         mean, cov = (repr(part).replace("\n", "\n    ") for part in (self.mean, self._cov))
         return f"Gaussian(\n    {mean},\n    {cov},\n    side={self.side!r},\n)"
 
 
-def made(form: Form, data: Any, cov: Array) -> Gaussian[Any]:
-    """The Gaussian with these fields, unchecked and not copied."""
-    gaussian = _new(Gaussian)
-    gaussian._form, gaussian._data, gaussian._cov = form, data, cov
-    return gaussian
-
-
-def joined(mean: Any, cov: Array, side: Side, batch: Shape = ()) -> Gaussian[Any]:
-    """The Gaussian of a sound mean and covariance, which are broadcast against each other and `batch`."""
-    params, xp = numbers(mean), namespace(cov)
+@storage.reader("Gaussian", 2)
+def gaussian_of(mean: Any, cov: Array, side: Side, batch: Shape = ()) -> Gaussian[Any]:
+    """The Gaussian of a valid mean and covariance, unchecked. They are broadcast against each other and `batch`."""
+    params = numbers(mean)
     batch = common_batch({batch, tuple(params.shape[:-1]), tuple(cov.shape[:-2])}, "the mean and the covariance")
     if params.shape[:-1] != batch:
         params = namespace(params).broadcast_to(params, (*batch, params.shape[-1]))
     if cov.shape[:-2] != batch:
-        cov = xp.broadcast_to(cov, (*batch, *cov.shape[-2:]))
-    return made((type(mean) if isinstance(mean, Manifold) else ARRAY, tuple(params.shape), side), params, cov)
+        cov = namespace(cov).broadcast_to(cov, (*batch, *cov.shape[-2:]))
+    kind = type(mean) if isinstance(mean, Manifold) else ARRAY
+    return _assembled(Form(kind, tuple(params.shape), side), params, cov)
+
+
+def _assembled(form: Form, data: Array, cov: Array) -> Gaussian[Any]:
+    gaussian = object.__new__(Gaussian)
+    gaussian._form = form
+    gaussian._data = data
+    gaussian._cov = cov
+    return gaussian
+
+
+def whitener_of(gaussian: Gaussian[Any]) -> Array:
+    """W with WᵀW = Σ⁻¹. A singular covariance is refused."""
+    W = getattr(gaussian, "_whitener", None)
+    if W is None:
+        W = whitener(gaussian._cov)
+        require(regular(W), gaussian._cov, "the covariance", "it is singular, and this needs its inverse")
+        if type(W) is np.ndarray:  # a kept tensor would tie one backward pass to the next
+            gaussian._whitener = W
+    return W
+
+
+def _parts(mean: object) -> dict[str, slice]:
+    """The parts whose tangent is a slice of the whole one, on either side."""
+    if isinstance(mean, Composite):
+        return dict(mean.slices)
+    parts = {}
+    if isinstance(mean, SE23):
+        parts["pose"] = slice(SE3.dof)
+    if isinstance(mean, Affine):
+        rotation_dof = mean.point_size * (mean.point_size - 1) // 2
+        parts["rotation"] = slice(mean.point_size, mean.point_size + rotation_dof)
+    return parts
 
 
 def common_batch(shapes: set[Shape], name: str) -> Shape:
@@ -326,8 +365,9 @@ def _covariance_of(x: Any, cov: Any) -> Array:
 
 
 def _converted(X: Any, J: Array, cov: Any) -> Gaussian[Any]:
-    given = joined(X, _covariance_of(X, cov), "right")
-    return joined(X, congruence(J, given._cov), "right")
+    """The Gaussian on the right, for a covariance of coordinates that J takes to the right tangent."""
+    given = gaussian_of(X, _covariance_of(X, cov), "right")
+    return gaussian_of(X, congruence(J, given._cov), "right")
 
 
 def _frozen(value: Array) -> Array:

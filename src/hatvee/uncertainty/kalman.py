@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
+from hatvee import storage
 from hatvee.calculus import Matrix, Scalar, Vector, jacobian, jit
 from hatvee.calculus.arguments import ARRAY, Layout
 from hatvee.errors import InputError, require, require_finite
@@ -29,8 +30,6 @@ from hatvee.uncertainty.propagation import noise_conditions, spread
 from hatvee.uncertainty.steps import Model, Step, blame, noise_shape, run
 
 T = TypeVar("T")
-
-_new = tuple.__new__
 
 
 class Innovation(NamedTuple):
@@ -50,22 +49,30 @@ class Innovation(NamedTuple):
     accepted: Array
     """Whether `chi2` was within the gate, so that the measurement was used."""
 
+    def __reduce__(self) -> storage.Record:
+        return storage.record("Innovation", 2, **self._asdict())
+
+
+storage.reader("Innovation", 2)(Innovation)
+
 
 def update(
     state: Gaussian[T],
     measure: Callable[..., Any],
     z: Any,
     *args: Any,
+    sigma: Array = None,
     covariance: Array = None,
     gate: Array = None,
     reset: bool = True,
 ) -> tuple[Gaussian[T], Innovation]:
     """The Kalman update with the measurement z of `measure(state, *args)`, and its innovation.
 
-    z is a number, an array or an element, whose `covariance` is on the state's side; or it is a Gaussian, which brings
-    its own. Gaussians among `args` add their noise to the measurement's. `gate` is the largest `innovation.chi2` to
-    accept, and not a probability; a filter whose measurement is past it keeps its state. Without the `reset`
-    Jacobian, the filter on a group is the classical invariant one, and its side matters.
+    z is a number, an array or an element. Its noise is on the state's side: a `covariance`, or a `sigma`, which is
+    one standard deviation or one for each coordinate. Or z is a Gaussian, which brings its own noise. Gaussians among
+    `args` add their noise to the measurement's. `gate` is the largest `innovation.chi2` to accept, and not a
+    probability; a filter whose measurement is past it keeps its state. Without the `reset` Jacobian, the filter on a
+    group is the classical invariant one, and its side matters.
 
     >>> prior = hv.Gaussian(SE2.identity(), 1.0)
     >>> posterior, _ = hv.update(prior, lambda X: X.translation, [2.0, 0.0], covariance=np.eye(2))
@@ -74,20 +81,27 @@ def update(
     """
     if type(state) is not Gaussian:
         raise InputError(f"update got a {type(state).__name__} for the state; it needs a Gaussian")
-    side = state._form[2]
+    side = state._form.side
+    has_noise = sigma is not None or covariance is not None
+    if sigma is not None and covariance is not None:
+        raise InputError("update got sigma and covariance; give only one of them")
     if type(z) is Gaussian:
-        if covariance is not None or z is state or any(z is arg for arg in args):
-            raise InputError("z is a Gaussian, so it must be no other argument, and covariance= must be left out")
-        z, covariance, side = z.mean, z._cov, z.side
-    elif covariance is None and not any(type(arg) is Gaussian and arg is not state for arg in args):
-        raise InputError("update got no noise for the measurement; give covariance=, or z as a Gaussian")
+        if has_noise or z is state or any(z is arg for arg in args):
+            raise InputError(
+                "z is a Gaussian, so it must be no other argument, and covariance= must be left out, as must sigma="
+            )
+        covariance = z._cov
+        side = z.side
+        z = z.mean
+    elif not has_noise and not any(type(arg) is Gaussian and arg is not state for arg in args):
+        raise InputError("update got no noise for the measurement; give covariance= or sigma=, or z as a Gaussian")
     if gate is not None and not (type(gate) is float and gate >= 1):
         _check_gate(gate)
 
     step = _WITH_RESET if reset else _WITHOUT_RESET
-    state, (_, _, residual, S, chi2, _) = run(step, measure, side, (z, covariance, gate, state) + args)
+    state, (_, _, residual, S, chi2, _) = run(step, measure, side, (z, sigma, covariance, gate, state) + args)
     chi2 = chi2[()]
-    return state, _new(Innovation, (residual, S, chi2, chi2 <= (math.inf if gate is None else gate)))
+    return state, Innovation(residual, S, chi2, chi2 <= (math.inf if gate is None else gate))
 
 
 def _check_gate(given: Any) -> None:
@@ -99,10 +113,15 @@ def _check_gate(given: Any) -> None:
     require((gate < 0.5) | (gate >= 1), gate, "the gate", rule)
 
 
-def _explain(sound: np.ndarray, outputs: Any, measure: Any, z: Any, R: Array, gate: Array, *args: Any) -> NoReturn:
+def _explain(
+    sound: np.ndarray, outputs: Any, measure: Any, z: Any, sigma: Array, R: Array, gate: Array, *args: Any
+) -> NoReturn:
     residual, S = outputs[2:4]
     measured = array(numbers(z), "z")
     require_finite(measured, int(measured.ndim > 0 and residual.shape[-1] > 1), "the measurement")
+    if sigma is not None:
+        sigma = array(sigma, "sigma")
+        require((sigma >= 0) & (sigma < np.inf), sigma, "sigma", "it must be finite and not negative")
     if R is not None:
         matrices.covariance(R, S.shape[-1], "the measurement's covariance")
     finite = np.isfinite(residual).all(-1) & np.isfinite(S).all((-2, -1))
@@ -111,7 +130,9 @@ def _explain(sound: np.ndarray, outputs: Any, measure: Any, z: Any, R: Array, ga
     blame(sound, measure, args)
 
 
-def _shapes(model: Model, z: Layout | None, R: Layout | None, gate: Layout | None) -> tuple[Shape | None, ...]:
+def _shapes(
+    model: Model, z: Layout | None, sigma: Layout | None, R: Layout | None, gate: Layout | None
+) -> tuple[Shape | None, ...]:
     kind, shape = z or (None, ())
     # A number and a vector of length 1 stand for each other, so the model's result may have such axes to spare.
     forms = [model.shape or (1,), tuple(n for n in model.shape if n > 1) or (1,)]
@@ -123,7 +144,23 @@ def _shapes(model: Model, z: Layout | None, R: Layout | None, gate: Layout | Non
             f"{model.formula.name} returns {_described(model.kind, model.shape)}, but z is "
             f"{_described(kind, shape)}; they must agree, apart from z's batch axes"
         )
-    return element, noise_shape(R, model.size, "the measurement's covariance"), None if gate is None else ()
+    covariance = noise_shape(R, model.size, "the measurement's covariance")
+    return element, _sigma_shape(sigma, model.size), covariance, None if gate is None else ()
+
+
+def _sigma_shape(sigma: Layout | None, size: int) -> Shape | None:
+    """The shape of one filter's sigma. As in `Problem.add`, the last axis runs over the measurement's coordinates."""
+    if sigma is None:
+        return None
+    kind, shape = sigma
+    if kind is ARRAY and shape[-1:] in ((), (1,), (size,)):
+        return shape[-1:]
+    if kind is ARRAY and size == 1:  # a measurement that is one number has one for each filter
+        return ()
+    raise InputError(
+        f"sigma is {_described(kind, shape)}; it must be a number, or end in ({size},) with one for each coordinate, "
+        "or in (1,) with one for each filter"
+    )
 
 
 def _described(kind: Any, shape: Shape) -> str:
@@ -143,19 +180,28 @@ def _make(
     )
     _, kind, state_side, _ = model.uncertain[0]
 
-    def algebra(z: Array, R: Array, gate: Array, covariances: tuple[Array, ...], arrays: list[Array]) -> Any:
+    def algebra(
+        z: Array, sigma: Array, R: Array, gate: Array, covariances: tuple[Array, ...], arrays: list[Array]
+    ) -> Any:
         error, jacobians = linearised(z, *arrays)
         x = arrays[0] if kind is ARRAY else kind._of(arrays[0])
-        R = as_matrix(R, model.size)
-        holds, (R, S) = noise_conditions(R), _innovation(jacobians, covariances, R)
+        R = as_matrix(R, model.size) if sigma is None else _squared(np.broadcast_to(sigma, (model.size,)))
+        holds = noise_conditions(R)
+        R, S = _innovation(jacobians, covariances, R)
         delta, cov, r, chi2, valid = _correction(error, jacobians[0], covariances[0], R, _whitener(S), holds)
         return _outcome(x, covariances[0], *_moved(x, delta, state_side, reset), cov, r, S, chi2, valid, gate)
 
-    return algebra, (kind, model.formula.shapes[0], state_side)
+    return algebra, Form(kind, model.formula.shapes[0], state_side)
 
 
-_WITH_RESET, _WITHOUT_RESET = (Step(3, _shapes, partial(_make, reset), _explain) for reset in (True, False))
+_WITH_RESET, _WITHOUT_RESET = (Step(4, _shapes, partial(_make, reset), _explain) for reset in (True, False))
 _whitener = jit(whitener)  # which takes tensors of any size
+
+
+@jit
+def _squared(sigma: Vector) -> Array:
+    """The covariance for these standard deviations. A negative one gives NaN, and so a fault."""
+    return np.diag(np.where(sigma >= 0, sigma * sigma, np.nan))
 
 
 @jit
@@ -168,7 +214,8 @@ def _innovation(jacobians: Matrix, covariances: Matrix, noise: Matrix) -> tuple[
 @jit
 def _correction(error: Vector, H: Matrix, P: Matrix, R: Matrix, W: Matrix, holds: Vector) -> tuple[Array, ...]:
     r = -error
-    K, white = (H @ P).T @ W.T @ W, W @ r
+    K = (H @ P).T @ W.T @ W
+    white = W @ r
     # Joseph's form, which an error in K does not make indefinite, without the n × n product K H.
     shrunk = P - K @ (H @ P)
     cov = symmetric(shrunk - shrunk @ H.T @ K.T + K @ R @ K.T)
@@ -202,6 +249,7 @@ def _outcome(
 ) -> tuple[Array, ...]:
     cov = congruence(G, cov)
     if gate is not None:
-        mean, cov = np.where(chi2 <= gate, mean, numbers(x)), np.where(chi2 <= gate, cov, symmetric(P))
+        mean = np.where(chi2 <= gate, mean, numbers(x))
+        cov = np.where(chi2 <= gate, cov, symmetric(P))
     finite = np.isfinite(chi2 + np.sum(mean) + np.trace(cov))
     return mean, cov, r, S, chi2, np.where(valid & finite, 0.0, 1.0)

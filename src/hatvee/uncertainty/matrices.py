@@ -13,6 +13,7 @@ from hatvee.errors import InputError, every, require
 from hatvee.expr import Shape, Traced
 from hatvee.groups import Array
 from hatvee.groups.manifold import array
+from hatvee.groups.stacks import transposed
 from hatvee.runtime import step
 
 UNROLLED = 21  # the side of the largest matrix that is factorised in a kernel; LAPACK takes the rest
@@ -22,7 +23,7 @@ _RULES = ("every number must be finite", "it must be symmetric", "it must be pos
 
 def symmetric(A: Matrix) -> Array:
     """The lower triangle and its mirror image. A kernel never computes the upper one."""
-    return np.tril(A) + np.tril(A, -1).mT
+    return np.tril(A) + transposed(np.tril(A, -1))
 
 
 @jit
@@ -62,7 +63,8 @@ def cholesky(C: Matrix) -> Array:
 @_by_size(lambda n: (n, n))
 def whitener(C: Matrix) -> Array:
     """W = L⁻¹, so that WᵀW = C⁻¹. It is `regular` if C is positive definite by more than its rounding."""
-    L, I = cholesky(C), np.eye(C.shape[-1], dtype=np.float32)
+    L = cholesky(C)
+    I = np.eye(C.shape[-1], dtype=np.float32)
     definite = np.all(_diagonal(C) + _diagonal(L) ** 2 / 16 > _diagonal(C), -1)[..., None, None]
     if type(C) is not Traced:
         return np.linalg.inv(np.where(definite, L, I)) * definite
@@ -88,7 +90,7 @@ def square_root(C: np.ndarray) -> np.ndarray:
     if singular.any():
         sigma = np.sqrt(abs(_diagonal(C[singular])))[..., None]
         scale = np.where(sigma > 0, sigma, 1)
-        values, vectors = np.linalg.eigh(C[singular] / scale / scale.mT)  # so that units do not matter
+        values, vectors = np.linalg.eigh(C[singular] / scale / transposed(scale))  # so that units do not matter
         values[values < C.shape[-1] * np.finfo(C.dtype).eps * values[..., -1:]] = 0
         root[singular] = sigma * vectors * np.sqrt(values)[..., None, :]
     return root
@@ -106,7 +108,8 @@ def conditions(C: Matrix) -> Array:
     """Whether C meets each of `_RULES`."""
     variances = abs(_diagonal(C))
     slack = (ROUNDING * (variances + 1e-9 * np.sum(variances, -1, keepdims=True)) + 1e-30)[..., None]
-    finite, mirrored = np.isfinite(C), np.triu((C - C.mT) ** 2 - slack * slack.mT, 1) <= 0
+    finite = np.isfinite(C)
+    mirrored = np.triu((C - transposed(C)) ** 2 - slack * transposed(slack), 1) <= 0
     semidefinite = regular(cholesky(C + slack * np.eye(C.shape[-1])))
     return np.stack([np.all(finite, (-2, -1)), np.all(mirrored, (-2, -1)), semidefinite], -1)
 

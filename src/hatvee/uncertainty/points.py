@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,20 +9,16 @@ import numpy as np
 from hatvee.errors import InputError, require_finite
 from hatvee.expr import Shape
 from hatvee.groups import Array, Manifold, Side
-from hatvee.groups.manifold import array
-
-_MAX_ITERATIONS = 1000
-_WHOLE = int, np.integer
+from hatvee.groups.manifold import array, whole_number
 
 
 def point(value: Any, name: str) -> Any:
     """A user's elements, a list of them, or vectors, checked. A number is a vector of length 1."""
-    if type(value) is not np.ndarray:
-        if isinstance(value, list | tuple) and value and isinstance(value[0], Manifold):
-            value = type(value[0]).stack(value)
-        if isinstance(value, Manifold):
-            require_finite(value.params, 1, name)
-            return value
+    if isinstance(value, list | tuple) and value and isinstance(value[0], Manifold):
+        value = type(value[0]).stack(value)
+    if isinstance(value, Manifold):
+        require_finite(value.params, 1, name)
+        return value
     vectors = array(value, name)
     vectors = vectors if vectors.ndim else vectors[None]
     if not vectors.shape[-1]:
@@ -33,15 +28,17 @@ def point(value: Any, name: str) -> Any:
 
 
 def numbers(x: Any) -> Array:
+    """The `params` of elements, or the vectors themselves."""
     return x.params if isinstance(x, Manifold) else x
 
 
 def batch_axis(axis: Any, batch: Shape, name: str) -> int:
     """The axis to reduce, counted from the front."""
-    if not isinstance(axis, _WHOLE) or not -len(batch) <= axis < len(batch) or not batch[axis]:
+    index = whole_number(axis)
+    if index is None or not -len(batch) <= index < len(batch) or not batch[index]:
         hint = "" if batch else ", and an array's last axis is the vector"
         raise InputError(f"{name} have batch shape {batch}; there must be at least one along axis {axis}{hint}")
-    return int(axis) % len(batch)
+    return index % len(batch)
 
 
 def require_numpy(values: Array, name: str) -> None:
@@ -68,20 +65,3 @@ def plus(x: Any, tau: Array, side: Side) -> Any:
 
 def minus(y: Any, x: Any, side: Side) -> Array:
     return y.minus(x, side) if isinstance(y, Manifold) else y - x
-
-
-def advance(x: Any, delta: Array, before: Array, rounding: Array) -> tuple[Any, Array]:
-    """x ⊕ δ and ‖δ‖², or 0 once what is left to go is `rounding`. `before` is the last step's size."""
-    size = delta @ delta
-    settled = size * size <= (16 * rounding) ** 2 * (before + size)  # as they shrink, the next size is size²/before
-    return x + delta, np.where(settled, 0.0, size)
-
-
-def settle(x: Any, step: Callable[[Any, Array], tuple[Any, Array]], failure: str) -> Any:
-    """Repeat a step that ends in `advance`, until every element has settled."""
-    size: Array = 0.0
-    for _ in range(_MAX_ITERATIONS):
-        x, size = step(x, size)
-        if not (size.any() if size.ndim else size):
-            return x
-    raise InputError(f"{failure}; the iteration did not settle in {_MAX_ITERATIONS} steps")

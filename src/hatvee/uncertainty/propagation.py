@@ -36,7 +36,7 @@ def propagate(function: Callable[..., T], *args: Any, side: Side | None = None) 
     if not forms:
         raise InputError("propagate got no Gaussian among the function's arguments; it needs at least one")
     if side is None:
-        side = next((form for form in forms if form[0] is not ARRAY), forms[0])[2]
+        side = next((form for form in forms if form.kind is not ARRAY), forms[0]).side
     is_right(side)
     return run(_STEP, function, side, (None, *args))[0]
 
@@ -52,7 +52,7 @@ def predict(state: Gaussian[T], motion: Callable[..., Any], *args: Any, noise: A
     """
     if type(state) is not Gaussian:
         raise InputError(f"predict got a {type(state).__name__} for the state; it needs a Gaussian")
-    return run(_STEP, motion, state._form[2], (noise, state) + args)[0]
+    return run(_STEP, motion, state._form.side, (noise, state) + args)[0]
 
 
 def _explain(sound: np.ndarray, outputs: Any, function: Callable[..., Any], noise: Array, *args: Any) -> NoReturn:
@@ -79,7 +79,7 @@ def _make(model: Model, side: Side, *_: Any) -> tuple[Callable[..., tuple[Array,
         noise = as_matrix(noise, model.size)
         return _carried(numbers(y), jacobians, covariances, noise, noise_conditions(noise))
 
-    return algebra, (model.kind, (math.prod(model.shape),), side)
+    return algebra, Form(model.kind, (math.prod(model.shape),), side)
 
 
 _STEP = Step(1, _shapes, _make, _explain)

@@ -149,7 +149,7 @@ def _plan(step: Step, function: Callable[..., Any], side: Side, values: tuple[An
         if extra is not None and shape is not None:
             shapes.add(extra[1][: len(extra[1]) - len(shape)])
     formula, (kind, shape, side) = _kernel(step.make, model, side, elements)
-    return Plan(formula, captured, (kind, common_batch(shapes, "the step's arguments") + shape, side))
+    return Plan(formula, captured, Form(kind, common_batch(shapes, "the step's arguments") + shape, side))
 
 
 def _layout(extra: Any) -> Layout | None:
@@ -161,11 +161,14 @@ def _record(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Model,
     compiled = Compiled(function)
     compiled.parameters = declared = parameters(function, len(args))
     arrays: list[Any] = []
-    layouts, uncertain, identities = [], [], list(map(id, args))
+    layouts = []
+    uncertain = []
+    identities = list(map(id, args))
     for k, arg in enumerate(args):
         if type(arg) is Gaussian:
-            uncertain.append((len(arrays), arg._form[0], arg.side, identities.index(id(arg))))
-            arg, declared[k] = arg.mean, Parameter(declared[k].name, 1)
+            uncertain.append((len(arrays), arg._form.kind, arg.side, identities.index(id(arg))))
+            arg = arg.mean
+            declared[k] = Parameter(declared[k].name, 1)
         layouts.append(flatten(arg, arrays))
     formula, captured, (kind, shape) = compiled.plan(tuple(layouts))
     if kind is not ARRAY and not issubclass(kind, Manifold):
@@ -173,7 +176,8 @@ def _record(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Model,
             f"{compiled.__name__} returned a tuple; it must return one element or array, so join the parts with "
             "hv.Product or np.concatenate"
         )
-    model, (found, batch) = Model(formula, kind, shape, tuple(uncertain)), leaves(layouts, declared)
+    model = Model(formula, kind, shape, tuple(uncertain))
+    found, batch = leaves(layouts, declared)
     if batch:
         _refuse_matrices(model, found, layouts, declared)
     return model, captured, batch
@@ -215,7 +219,7 @@ def _kernel(make: Maker, model: Model, side: Side, extras: tuple[Shape | None, .
     given = [shape for shape in extras if shape is not None]
     formula = Formula(whole, *given, *shapes, name=model.formula.name)
     formula.recorded = True
-    formula.packed = (0,) * (form[0] is not ARRAY) + (len(formula.graph.outputs) - 1,)
+    formula.packed = (0,) * (form.kind is not ARRAY) + (len(formula.graph.outputs) - 1,)
     return formula if formula.program.line else _Pieces(whole), form
 
 

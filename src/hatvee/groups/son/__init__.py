@@ -39,7 +39,7 @@ def SO(n: int) -> type[Rotation]:
     if n <= 3:
         return SO2 if n == 2 else SO3
     sizes = {"dof": n * (n - 1) // 2, "param_size": n * n, "matrix_size": n, "point_size": n}
-    return made_by(("SO", n), Rotation4 if n == 4 else RotationN, f"SO({n})", **sizes)
+    return made_by(("SO", n), Rotation4 if n == 4 else RotationN, f"SO({n})", sizes)
 
 
 def SE(n: int) -> type[Rigid]:
@@ -51,10 +51,11 @@ def SE(n: int) -> type[Rigid]:
     n = _checked(n, "SE")
     if n <= 3:
         return SE2 if n == 2 else SE3
-    return made_by(("SE", n), RigidN, f"SE({n})", _linear_group=SO(n))
+    return made_by(("SE", n), RigidN, f"SE({n})", {"_linear_group": SO(n)})
 
 
 def _checked(n: int, name: str) -> int:
-    if dimension(n, 2, name) > MAX_DIMENSION:
+    n = dimension(n, 2, name)
+    if n > MAX_DIMENSION:
         raise LimitError(f"{name}(n) got {n}; the limit is n = {MAX_DIMENSION}")
-    return int(n)
+    return n

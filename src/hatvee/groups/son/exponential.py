@@ -59,7 +59,8 @@ def exp_stack(M: Array, norm: Array) -> Array:
 
 def exp_single(M: np.ndarray, norm: float, I: np.ndarray) -> np.ndarray:
     """The same for one NumPy matrix, where the time goes on the number of calls."""
-    s, dot = math.frexp(norm / REACH)[1], np.ndarray.dot
+    s = math.frexp(norm / REACH)[1]
+    dot = np.ndarray.dot
     E = _taylor(M, _scaled_factors(s if s > 0 else 0), I, np.array, dot)
     for _ in range(s):
         E = dot(E, E)

@@ -40,7 +40,8 @@ class Sizeable(Group):
         >>> hv.SO(5).random().apply(np.ones((100, 5))).shape
         (100, 5)
         """
-        n, points = self.point_size, array(points, f"{type(self).__name__}.apply")
+        n = self.point_size
+        points = array(points, f"{type(self).__name__}.apply")
         if type(self._data) is not Traced or self.shape or points.ndim < 2 or points.shape[-1] != n:
             return super().apply(points)
         M = self.as_matrix()  # as one product, so that the gradient holds no matrix for each point
@@ -62,7 +63,8 @@ class Sizeable(Group):
 
     @classmethod
     def _require_square(cls, name: str) -> None:
-        numbers, what = cls.dof * cls.matrix_size**2, f"{cls.__name__}.{name}"
+        numbers = cls.dof * cls.matrix_size**2
+        what = f"{cls.__name__}.{name}"
         if numbers > MAX_NUMBERS:
             raise LimitError(f"{what} works on {numbers:,} numbers at once; the limit is {MAX_NUMBERS:,}")
         memory.require(8 * _TEMPORARIES * numbers, what)
@@ -123,7 +125,8 @@ class MatrixRotation(Sizeable, Rotation):
         """Newton's steps to the nearest rotation, enough for the largest ‖RᵀR - I‖ that the rules let through."""
         gap = min(cls.matrix_size * ROUNDING, _MAX_GAP)
         while gap > 1e-17:
-            matrix, gap = _newton(matrix), gap**2 * (3 + gap) / 4
+            matrix = _newton(matrix)
+            gap = gap**2 * (3 + gap) / 4
         return cls._of(matrix.ravel())
 
     @classmethod
@@ -244,6 +247,8 @@ def _coordinates(n: int) -> tuple[np.ndarray, np.ndarray]:
 def _hat_layout(n: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each entry of τ^, its coordinate and its sign; and I."""
     place, sign = _coordinates(n)
-    index, signs = np.zeros((n, n), np.intp), np.zeros((n, n))
-    index.flat[place], signs.flat[place] = np.arange(len(place)), sign
+    index = np.zeros((n, n), np.intp)
+    signs = np.zeros((n, n))
+    index.flat[place] = np.arange(len(place))
+    signs.flat[place] = sign
     return index + index.T, signs - signs.T, np.eye(n)

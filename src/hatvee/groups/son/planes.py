@@ -10,7 +10,7 @@ import numpy as np
 
 from hatvee.groups.manifold import Array
 from hatvee.groups.son.exponential import exp_stack
-from hatvee.groups.stacks import finite, identity_like, in_pieces, like
+from hatvee.groups.stacks import finite, identity_like, in_pieces, like, transposed
 from hatvee.runtime import namespace
 
 SQUARING_LIMIT = 100.0  # past this norm, squaring would drift off the group
@@ -26,7 +26,8 @@ def quarter_turns(n: int) -> np.ndarray:
 @in_pieces
 def planes(A: Array) -> Array:
     """Q, above one more row that holds the angle of each of its columns."""
-    xp, A = namespace(A), finite(A)
+    xp = namespace(A)
+    A = finite(A)
     Q = xp.linalg.qr(_spanning(xp.linalg.eigh(1j * A)[1]))[0]
     return xp.concatenate([Q, _angles(Q, A)], -2)
 
@@ -54,9 +55,11 @@ def exp(A: Array) -> Array:
     if xp is np and (norm := np.sqrt(np.einsum("kij,kij->k", A, A) / 2)).max() < SQUARING_LIMIT:
         return exp_stack(A, norm)
     found = planes(A)
-    Q, theta, j = found[..., :-1, :], found[..., -1:, :], like(quarter_turns(A.shape[-1]), A)
+    Q = found[..., :-1, :]
+    theta = found[..., -1:, :]
+    j = like(quarter_turns(A.shape[-1]), A)
     turn = (Q @ j) * xp.sin(theta) - Q * (2 * xp.sin(theta / 2) ** 2)
-    return identity_like(A) + turn @ Q.mT + 0 * A  # the last term passes on a NaN
+    return identity_like(A) + turn @ transposed(Q) + 0 * A  # the last term passes on a NaN
 
 
 @in_pieces
@@ -65,8 +68,9 @@ def log(R: Array) -> Array:
 
     On the planes that are far from the identity, Log R = Log(-R) + π J instead, where J is their quarter turn.
     """
-    xp, K = namespace(R), (R - R.mT) / 2
-    cosines, V = xp.linalg.eigh(finite(R + R.mT) / 2)
+    xp = namespace(R)
+    K = (R - transposed(R)) / 2
+    cosines, V = xp.linalg.eigh(finite(R + transposed(R)) / 2)
     far = _far(cosines)[..., None, :]
     c = xp.where(far, -cosines[..., None, :], cosines[..., None, :])
     s = xp.sqrt(xp.where(c < 1, (1 - c) * (1 + c), 1e-30))
@@ -74,14 +78,15 @@ def log(R: Array) -> Array:
     KV = K @ V
     change = KV * (xp.where(far, -ratio, ratio) - 1)
     if xp is not np or far.any():
-        change = change + np.pi * (V @ _quarter_turn(V.mT @ finite(KV), far))
-    change = change @ V.mT
-    return K + (change - change.mT) / 2
+        change = change + np.pi * (V @ _quarter_turn(transposed(V) @ finite(KV), far))
+    change = change @ transposed(V)
+    return K + (change - transposed(change)) / 2
 
 
 def _far(cosines: Array) -> Array:
     """Which of the sorted cosines lie below their widest gap between `_FAR` and 0, where a cut loses no digits."""
-    xp, zero = namespace(cosines), 0 * cosines[..., :1]
+    xp = namespace(cosines)
+    zero = 0 * cosines[..., :1]
     edges = xp.concatenate([zero + _FAR, xp.clip(cosines, _FAR, 0.0), zero], -1)
     widest = xp.argmax(edges[..., 1:] - edges[..., :-1], -1)
     return (xp.cumsum(xp.ones_like(cosines), -1) <= widest[..., None]) & (cosines[..., :1] < _FAR)
@@ -89,9 +94,11 @@ def _far(cosines: Array) -> Array:
 
 def _quarter_turn(K: Array, far: Array) -> Array:
     """J on the leading `far` coordinates, in the sense of K. At a half turn K is 0, and either sense is right."""
-    xp, I, inside = namespace(K), identity_like(K), far & far.mT
-    K = xp.where(inside, K - K.mT, 0.0) / 2
+    xp = namespace(K)
+    I = identity_like(K)
+    inside = far & transposed(far)
+    K = xp.where(inside, K - transposed(K), 0.0) / 2
     U = xp.linalg.eigh(1j * K + xp.where(far, 0.0, 2 * I))[1]  # the other coordinates sort last
     Q = xp.linalg.qr(xp.where(inside, _spanning(U), I))[0]
     turned = Q @ like(quarter_turns(K.shape[-1]), K)
-    return xp.where(inside, xp.where(_angles(Q, K) < 0, -turned, turned) @ Q.mT, 0.0)
+    return xp.where(inside, xp.where(_angles(Q, K) < 0, -turned, turned) @ transposed(Q), 0.0)

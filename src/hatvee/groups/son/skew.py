@@ -93,8 +93,10 @@ def integral_inverse(A: Array, v: Array) -> Array:
 
 def _of_ad(f: Function, A: Array, B: Array) -> Array:
     """f(x) B. Between two planes, x is (θᵢ - θⱼ)² on the part of B that commutes with j, and (θᵢ + θⱼ)² on the rest."""
-    (Q, theta), n = _planes(A), len(A)
-    pair, sign = np.minimum(np.arange(n) ^ 1, n - 1), planes.quarter_turns(n).sum(0)
+    Q, theta = _planes(A)
+    n = len(A)
+    pair = np.minimum(np.arange(n) ^ 1, n - 1)
+    sign = planes.quarter_turns(n).sum(0)
     between = np.arange(n)[:, None] // 2 != np.arange(n) // 2  # within one plane, B commutes with A
     slow, fast = (f((between * (theta[:, None] + sense * theta)) ** 2) for sense in (-1, 1))
     B = Q.T @ B @ Q
