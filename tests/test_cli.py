@@ -116,6 +116,24 @@ def test_ignoring_a_tag(square):
     assert run(square, "--ignore", "EQUIV").exit_code == 0
 
 
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [("", "no edges"), ("VERTEX_SE2 0 0 0 0\n", "no edges"), (SQUARE[:-9], "too short"), (SQUARE[:-19], "cut off")],
+)
+def test_empty_and_truncated_files_touch_nothing(square, content, cause):
+    square.write_text(content)
+    result = run(square, "-o", square)
+    assert result.exit_code == 2 and "square.g2o" in result.stderr and cause in result.stderr
+    assert square.read_text() == content
+
+
+def test_naming_the_format(square):
+    square.write_text("EDGE2 0 1 1 0 0 4 0 1 4 0 1\nEDGE2 0 1 2 0 0 4 0 1 4 0 1\n")
+    assert "--format toro or --format isam" in run(square).stderr
+    costs = [json.loads(run(square, "--format", name, "--json").stdout)["cost"] for name in ("toro", "isam")]
+    assert costs == pytest.approx([2, 8])
+
+
 def test_names_stay_text(tmp_path):
     source = tmp_path / "$\\nothing$ [red].g2o"
     source.write_text(SQUARE)

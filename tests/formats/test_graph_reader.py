@@ -3,7 +3,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from hatvee.errors import InputError
-from hatvee.formats import clean_information, text
+from hatvee.formats import text
+from hatvee.weights import clean_information
 
 UNIT6 = "1 0 0 0 0 0 1 0 0 0 0 1 0 0 0 1 0 0 1 0 1"
 EDGE = "EDGE_SE2 0 1 1 0 0.5 4 1 2 5 3 6\n"
@@ -106,7 +107,7 @@ def test_toro_2d(read):
 
 
 def test_toro_3d(read):
-    edges = read(f"EDGE3 0 1 1 2 3 {np.pi / 2} 0 {np.pi / 2} 1 0 0 0.5 0 0 {UNIT6[12:]}").edges[0]
+    edges = read(f"EDGE3 0 1 1 2 3 {np.pi / 2} 0 {np.pi / 2} 1 0 0 0.5 0 0 {UNIT6[12:]}", format="toro").edges[0]
     assert edges.tag == "EDGE_SE3:QUAT"
     assert_allclose(edges.values, [[1, 2, 3, 0.5, 0.5, 0.5, 0.5]])
     assert edges.information[0].diagonal().tolist() == [1, 1, 1, 4, 4, 4]
@@ -136,7 +137,8 @@ def test_ignored_tags_are_counted(read):
         ("VERTEX_SE2,1,0,0,0", "line 2: .* separated by spaces"),
         ("VERTEX_SE2 1 0 0 0\nVERTEX2 1 0 1 0", "line 3: pose 1 already has different values on line 2"),
         ("VERTEX_XY 1 0 0", "line 2: id 1 is a point here and a pose on line 1"),
-        ("EDGE_SE2_XY 0 0 1 1", "line 2: id 0 is a point here and a pose on line 1"),
+        (f"EDGE_SE2_XY {2**64 - 1} 0 1 1", "id 0 is both a pose and a point, and the ids are too large"),
+        ("EDGE_SE2 1 2 1 0 0", "line 2: the file seems to be cut off"),
         ("EDGE_SE2 3 3 1 0 0", "line 2: a self-loop"),
         ("FIX 0 4", "line 2: FIX names id 4"),
         ("FIX", "line 2: .*FIX takes one or more ids"),
@@ -152,7 +154,7 @@ def test_ignored_tags_are_counted(read):
     ],
 )
 def test_refusals(read, lines, message):
-    with pytest.raises(InputError, match="in.g2o, " + message):
+    with pytest.raises(InputError, match="in.g2o[,:] " + message):
         read(EDGE + lines)
 
 
@@ -160,7 +162,13 @@ def test_refusals(read, lines, message):
     ("content", "message"),
     [
         ("", "no edges"),
-        ("VERTEX_SE2 0 0 0 0\n", "no edges"),
+        ("# nothing yet\nPARAMS_SE3OFFSET 0 0 0 0 0 0 0 1\n", "no edges"),
+        (f"{EDGE3D}VERTEX_SE3:EXPMAP 0 0 0 0 0 0 0 1", "line 2: VERTEX_SE3:EXPMAP follows the EDGE_SE3:QUAT of line 1"),
+        ("VERTEX_SIM3:EXPMAP 0 0 0 0 1 0 0 0 0", "line 1: the scale is 0.0"),
+        ("VERTEX_SIM3:EXPMAP 0 0 0 0 1 0 0 0 1\nEDGE_SIM3:EXPMAP 0 1 0 0 0 1 0 0 0", "line 2: .*one layout"),
+        ("ODOMETRY 0 1 1 0 0 1e-4 1 0 1e-4 0 1e-4", "line 1: the covariance is not positive definite"),
+        ("ODOMETRY 0 1 1 0 0 1e200 0 0 1 0 1", "line 1: the information overflows"),
+        ("".join(f"word{chr(97 + k)} 1\n" for k in range(20)), "line 1: .*does not look like a g2o"),
         (f"{EDGE3D}EDGE_SE3_PRIOR 0 3 0 0 0 0 0 0 1", "line 2: the edge names parameter 3"),
         (EDGE.encode("utf-16"), "line 1: .*UTF-16"),
     ],
@@ -258,7 +266,7 @@ REFUSED = {
     "cubicle.g2o": ("line 5753: .*indefinite in 5,021 edges", {"repair": True}),
     "cityTrees_reduced_1k.g2o": ("line 1000: unknown tag 'LANDMARK2'", {"ignore": "LANDMARK2"}),
     "w100.graph": ("line 401: unknown tag 'EQUIV'", {"ignore": "EQUIV"}),
-    "apriltag_vertices_only.g2o": ("no edges", None),
+    "apriltag_vertices_only.g2o": ("already has different values", None),
 }
 
 

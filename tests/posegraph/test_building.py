@@ -1,5 +1,7 @@
 """Graphs built in Python: objectives, ids, bad input, writing and solving again."""
 
+import copy
+import io
 import pickle
 import subprocess
 import sys
@@ -84,6 +86,9 @@ def test_large_ids_stay_exact(tmp_path):
         (lambda g: g.add_landmarks(np.arange(100), [0, 0]), "id 0 names both"),
         (lambda g: g.add_priors(1, [0, 0, 0]), "length 2"),
         (lambda g: g.add_priors(1, [0, np.nan]), "finite"),
+        (lambda g: g.add_edges(1, 2, FORWARD, loss=hv.Cauchy), "the loss is"),
+        (lambda g: g.remove_edges([0, 1]), "positions holds 1; the graph has 1 edge"),
+        (lambda g: g.remove_edges([True]), "integers"),
         (lambda g: g.fix(9), "id 9"),
         (lambda g: g.solve(initial=FORWARD), "result"),
         (lambda g: hv.PoseGraph(SE2, "gtsam"), "g2o, log, chordal"),
@@ -169,19 +174,115 @@ def test_graphs_and_results_pickle():
     graph = simulate(300).graph()
     result = graph.solve(certify=True)
     covariance = result.covariance(7)
-    copy = pickle.loads(pickle.dumps(result))
-    np.testing.assert_array_equal(copy.covariance(7), covariance)
-    assert copy.certificate.lower_bound == result.certificate.lower_bound
+    loaded = pickle.loads(pickle.dumps(result))
+    np.testing.assert_array_equal(loaded.covariance(7), covariance)
+    assert loaded.certificate.lower_bound == result.certificate.lower_bound
     assert pickle.loads(pickle.dumps(graph)).solve().cost == result.cost
 
 
-def test_a_pickled_graph_holds_its_ids_as_arrays():
+class OnlyPlainData(pickle.Unpickler):
+    def find_class(self, module, name):
+        assert module.startswith("numpy") or (module, name) == ("hatvee.storage", "load")
+        return super().find_class(module, name)
+
+
+def through_plain_pickle(thing):
+    return OnlyPlainData(io.BytesIO(pickle.dumps(thing))).load()
+
+
+def test_pickles_are_plain_data_and_lose_nothing(read, tmp_path):
+    text = f"# a map\nVERTEX3 5 1 0 0 0 0 0\nROBOTLASER1 0 1\nEDGE3 5 6 1 0 0 0 0 0.1 {UPPER}\nFIX 5\n"
+    graph = read(text, "log")
+    step = SE3.exp([1, 0, 0, 0, 0, 0])
+    graph.add_edges([6, 7], [7, 8], step, sigma=0.01, trusted=True)
+    graph.add_edges(6, 8, SE3.exp([0, 9, 0, 1, 0, 0]), sigma=0.01)
+    graph.add_sightings([6, 7], 20, [[2, 1, 0], [1, 1.5, 0]], sigma=0.1, loss=hv.Cauchy(2))
+    graph.add_landmarks(20, [4, 1, 0])
+    result = graph.solve(robust=True)
+    assert result.outliers.tolist() == [3]
+
+    result.write(tmp_path / "first.g2o", drop_outliers=True)
+    for again in through_plain_pickle(result), through_plain_pickle(graph).solve(robust=True):
+        again.write(tmp_path / "copy.g2o", drop_outliers=True)
+        assert (tmp_path / "copy.g2o").read_text() == (tmp_path / "first.g2o").read_text()
+        assert (again.cost, again.initial_cost, again.notes) == (result.cost, result.initial_cost, result.notes)
+        np.testing.assert_array_equal(again.joint(8, 20), result.joint(8, 20))
+
+
+def test_a_copy_grows_apart_from_its_graph():
     graph = hv.PoseGraph(SE2)
-    graph.add_edges(5, 2, FORWARD)
-    graph.add_poses(5, FORWARD)
-    graph.fix(5)
-    assert b"IdSet" not in (stored := pickle.dumps(graph))
-    assert pickle.loads(stored).solve()[2].translation == pytest.approx([2, 0])
+    graph.add_edges(0, 1, FORWARD)
+    copy.copy(graph).add_edges(1, 2, FORWARD, loss=hv.Huber())
+    assert repr(graph) == "<SE2 graph of 2 poses and 1 edge>"
+
+
+@pytest.mark.parametrize("objective", ["log", "chordal"])
+@pytest.mark.parametrize("loss", [hv.Huber(1), hv.Cauchy(2), hv.Graduated(3)], ids=["Huber", "Cauchy", "Graduated"])
+def test_a_loss_applies_to_its_own_edges(objective, loss):
+    graph = hv.PoseGraph(SE2, objective)
+    graph.add_edges(0, [1, 1], SE2.from_xyangle([[1.0, 0, 0], [1.2, 0, 0]]), sigma=0.1)
+    graph.add_edges(0, 1, SE2.from_xyangle([5, 0, 0]), sigma=0.1, loss=loss)
+    x = np.linspace(1, 2, 100_001)
+    far = (5 - x) / 0.1
+    costs = ((x - 1) / 0.1) ** 2 + ((x - 1.2) / 0.1) ** 2 + (loss(far) if callable(loss) else 9)
+    result = graph.solve()
+    assert result.cost == pytest.approx(costs.min(), rel=1e-6)
+    assert result[1].translation[0] == pytest.approx(x[costs.argmin()], abs=1e-3)
+    with pytest.raises(hv.InputError, match="edge 2 has a loss"):
+        graph.solve(certify=True)
+
+
+def test_false_closures_under_a_loss_do_not_fold_the_map(rng):
+    run = simulate(400)
+    clean = run.graph().solve()
+    graph = run.graph()
+    for i, j in rng.choice(400, (15, 2), replace=False):
+        graph.add_edges(i, j, SE2.identity(), sigma=run.sigma, loss=hv.GemanMcClure(3))
+    assert abs(graph.solve().poses.translation - clean.poses.translation).max() < 0.05
+
+
+def test_removing_edges(read, tmp_path):
+    kept = ["EDGE_SE2 0 1 1.00 0 0 1 0 0 1 0 1", "EDGE_PRIOR_SE2_XY 1 3.0 0 1 0 1"]
+    graph = read(f"{kept[0]}\nEDGE_SE2 0 1 9 0 0 1 0 0 1 0 1\nEDGE_SE2_XY 1 7 1 1 1 0 1\n{kept[1]}\n")
+    graph.add_edges([1, 1], [2, 3], FORWARD)
+    before = graph.solve()
+    graph.remove_edges([4, 1, 2])
+    result = graph.solve(initial=before)
+    assert result.edges.tolist() == graph.edges.tolist() == [[0, 1], [1, 1], [1, 3]]
+    assert (result.ids.tolist(), result.landmark_ids.tolist(), len(before.edges)) == ([0, 1, 3], [], 6)
+    assert result.cost < 1e-12
+    result.write(tmp_path / "out.g2o")
+    assert (tmp_path / "out.g2o").read_text().splitlines()[3:5] == kept
+    graph.remove_edges(range(3))
+    with pytest.raises(hv.InputError, match="no edges"):
+        graph.solve()
+
+
+def test_the_joint_covariance_of_a_chain():
+    graph = hv.PoseGraph(SE2)
+    graph.add_edges([10, 20], [20, 30], FORWARD, sigma=0.1)
+    graph.add_sightings(20, 5, [0, 0], sigma=0.2)
+    result = graph.solve()
+    A = FORWARD.inverse().adjoint()
+    expected = 0.01 * np.block([[np.eye(3), A.T], [A, A @ A.T + np.eye(3)]])
+    np.testing.assert_allclose(result.joint(20, 30), expected, atol=1e-12)
+    np.testing.assert_allclose(result.joint([20, 30], 5)[0, 3:, 3:], 0.05 * np.eye(2), atol=1e-12)
+
+
+def test_a_result_as_a_problem():
+    graph = hv.PoseGraph(SE2)
+    graph.add_edges([0, 1], [1, 2], FORWARD, sigma=0.1, trusted=True)
+    graph.add_edges(0, 2, SE2.from_xyangle([0, 9, 1]), sigma=0.1)
+    graph.add_sightings([0, 2], 7, [[1, 1], [-1, 1.1]], sigma=0.1)
+    result = graph.solve(robust=True)
+    problem, poses, landmarks = result.as_problem()
+    solution = problem.solve()
+    assert solution.history[0] == pytest.approx(result.cost)
+    np.testing.assert_allclose(solution.covariance(landmarks[0]), result.covariance(7), rtol=1e-4)
+
+    problem, poses, _ = result.as_problem(hold_first=False)
+    problem.add(lambda X, Z: X - Z, poses[2], SE2.from_xyangle([50, 0, 0]), sigma=0.1)
+    assert problem.solve().cost == pytest.approx(result.cost, rel=1e-5)
 
 
 def test_the_callback_sees_each_iteration_and_can_stop():
@@ -203,8 +304,11 @@ def test_a_free_direction_is_named_by_id():
     graph = hv.PoseGraph(SE2)
     graph.add_edges(10, 20, FORWARD)
     graph.add_edges(20, 70, FORWARD, information=np.diag([1.0, 1, 0]))
+    result = graph.solve()
     with pytest.raises(hv.SingularError, match="1 direction is free, and moves pose 70"):
-        graph.solve().covariance(20)
+        result.covariance(70)
+    assert result.determined([10, 20, 70]).tolist() == [True, True, False]
+    np.testing.assert_allclose(result.covariance(20), np.eye(3), atol=1e-12)
 
 
 def test_a_solve_does_not_import_scipys_algorithms(project):

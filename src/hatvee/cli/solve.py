@@ -11,18 +11,23 @@ from typing import Any
 import click
 
 from hatvee.cli import reporting
-from hatvee.formats import inert
+from hatvee.formats import inert, refusal
+from hatvee.formats.graph_dialects import FORMATS
 from hatvee.formats.picture import write_picture
 from hatvee.formats.text import counted
 from hatvee.posegraph import PoseGraph, PoseGraphResult
+from hatvee.posegraph.objectives import OBJECTIVES
+
+MOST_LISTED = 20  # rejected edges in the summary
 
 
 @click.command()
 @click.argument("source", metavar="IN")
 @click.option("-o", "--output", metavar="OUT", help="Write the solved graph here, as a g2o file.")
+@click.option("--format", type=click.Choice(FORMATS), help="Whose file IN is, where the file does not show it.")
 @click.option(
     "--objective",
-    type=click.Choice(["g2o", "log", "chordal"]),
+    type=click.Choice(OBJECTIVES),
     default="g2o",
     show_default=True,
     help="The cost: that of g2o, of GTSAM or of SE-Sync.",
@@ -38,19 +43,22 @@ from hatvee.posegraph import PoseGraph, PoseGraphResult
 def solve(
     source: str,
     output: str | None,
+    format: str | None,
     objective: str,
+    robust: bool,
     drop_outliers: bool,
+    certify: bool,
     plot: str | None,
     as_json: bool,
     repair: bool,
     ignore: tuple[str, ...],
-    **options: Any,
+    max_iterations: int,
 ) -> None:
-    """Optimise the pose graph in the g2o or TORO file IN.
+    """Optimise the pose graph in the g2o, TORO or iSAM file IN.
 
     The exit status is 0 if it is solved, 1 if it did not converge, and 2 for bad input.
     """
-    if drop_outliers and not (options["robust"] and output is not None):
+    if drop_outliers and not (robust and output is not None):
         raise click.UsageError("--drop-outliers needs --robust and -o")
     with reporting.errors_as_messages():
         if output is not None:
@@ -58,11 +66,16 @@ def solve(
         if plot is not None:
             reporting.check_picture(plot, [source, output])
         with reporting.progress() as show:
-            graph = PoseGraph.read(source, objective, repair=repair, ignore=ignore)
+            graph = PoseGraph.read(source, format, objective=objective, repair=repair, ignore=ignore)
+            if not len(graph.edges):
+                raise refusal(source, None, "there are no edges, so there is nothing to solve")
             show("Solving")
             start = time.perf_counter()
             result = graph.solve(
-                callback=lambda now: show(f"Iteration {now.iterations}: cost {now.cost:,.7g}"), **options
+                robust=robust,
+                certify=certify,
+                max_iterations=max_iterations,
+                callback=lambda now: show(f"Iteration {now.iterations}: cost {now.cost:,.7g}"),
             )
             seconds = time.perf_counter() - start
             show("Writing")
@@ -70,7 +83,7 @@ def solve(
                 result.write(output, drop_outliers)
             if plot is not None:
                 _draw(result, os.path.basename(source), plot)
-        facts = _facts(result, seconds, options["robust"])
+        facts = _facts(result, seconds, robust)
         if as_json:
             click.echo(json.dumps(facts))
         else:
@@ -85,6 +98,7 @@ def _draw(result: PoseGraphResult, title: str, path: str) -> None:
 
 
 def _facts(result: PoseGraphResult, seconds: float, robust: bool) -> dict[str, Any]:
+    """What --json prints, and the summary is made from."""
     facts = {
         "poses": len(result.ids),
         "landmarks": len(result.landmark_ids),
@@ -119,22 +133,32 @@ def _print_summary(facts: dict[str, Any], written: list[str]) -> None:
     table.add_column(style="bold")
     table.add_column(overflow="fold")
 
-    def row(label: str, text: str, good: bool | None = None) -> None:
-        table.add_row(label, Text(text, style="" if good is None else "green" if good else "yellow"))
+    def row(label: str, text: str, color: str = "") -> None:
+        table.add_row(label, Text(text, style=color))
 
     sizes = [counted(facts[f"{noun}s"], noun) for noun in ("pose", "landmark", "edge", "part") if facts[f"{noun}s"]]
     row("Graph", ", ".join(sizes))
     row("Cost", f"{facts['initial_cost']:,.7g} -> {facts['cost']:,.7g} ({facts['objective']} objective)")
     effort = f"{counted(facts['iterations'], 'iteration')}, {facts['seconds']:.3g} s"
-    row("Converged", f"yes: {effort}" if facts["converged"] else f"no: {effort}; {facts['reason']}", facts["converged"])
+    if facts["converged"]:
+        row("Converged", f"yes: {effort}", "green")
+    else:
+        row("Converged", f"no: {effort}; {facts['reason']}", "yellow")
     if "outliers" in facts:
-        pairs = [f"{i}-{j}" for i, j in facts["outlier_ids"]]
-        listed = " ".join(pairs[:20]) + (" ... (--json lists them all)" if len(pairs) > 20 else "")
-        row("Rejected", f"{counted(len(pairs), 'edge')}: {listed}" if pairs else "no edges")
+        row("Rejected", _rejected(facts["outlier_ids"]))
     if "certified" in facts:
-        row("Certificate", facts["certificate"], facts["certified"])
+        row("Certificate", facts["certificate"], "green" if facts["certified"] else "yellow")
     for note in facts["notes"]:
         row("Note", note)
     for path in written:
         row("Wrote", inert(path, 500))
     reporting.print_rich(table)
+
+
+def _rejected(ends: list[list[int]]) -> str:
+    if not ends:
+        return "no edges"
+    listed = " ".join(f"{i}-{j}" for i, j in ends[:MOST_LISTED])
+    if len(ends) > MOST_LISTED:
+        listed += " ... (--json lists them all)"
+    return f"{counted(len(ends), 'edge')}: {listed}"

@@ -2,7 +2,7 @@
 
 | Files | Read | Write | Held in |
 |---|---|---|---|
-| g2o and TORO pose graphs | `read_graph` | `write_graph` | `GraphFile`, made of `Records` |
+| g2o, TORO and iSAM pose graphs | `read_graph` | `write_graph` | `GraphFile`, made of `Records` |
 | TUM, KITTI and EuRoC poses | `read_trajectory` | `write_trajectory` | `TrajectoryFile` |
 | EuRoC IMU logs | `read_imu` | `write_imu` | `ImuFile` |
 | Bundle Adjustment in the Large | `read_bal` | `write_bal` | `BalFile` |
@@ -13,10 +13,11 @@ for an overlong line. A writer goes through `atomic_write`, with digits that rea
 
 from hatvee.formats.atomic import atomic_write
 from hatvee.formats.bal import BalFile, read_bal, write_bal
-from hatvee.formats.graph import KINDS, GraphFile, Kept, Kind, Notes, Records
+from hatvee.formats.graph import GraphFile, Kept, Notes, Records
+from hatvee.formats.graph_kinds import KINDS, Kind
 from hatvee.formats.graph_reader import read_graph
 from hatvee.formats.graph_writer import write_graph
-from hatvee.formats.information import clean_information, to_g2o_units
+from hatvee.formats.information import to_g2o_units
 from hatvee.formats.text import FilePath, inert, refusal
 from hatvee.formats.trajectory import ImuFile, TrajectoryFile, read_imu, read_trajectory, write_imu, write_trajectory
 
@@ -32,7 +33,6 @@ __all__ = [
     "Records",
     "TrajectoryFile",
     "atomic_write",
-    "clean_information",
     "inert",
     "read_bal",
     "read_graph",

@@ -7,7 +7,7 @@ import numpy as np
 
 from hatvee.errors import InputError
 from hatvee.formats.atomic import write_text
-from hatvee.formats.graph import GraphFile, Records, distinct
+from hatvee.formats.graph import GraphFile, Records, distinct, split_lines
 from hatvee.formats.information import to_upper
 from hatvee.formats.text import FilePath
 from hatvee.formats.writing import checked_ids, format_rows
@@ -24,8 +24,9 @@ def write_graph(path: FilePath, graph: GraphFile) -> None:
     >>> edge = Records("EDGE_SE2", np.array([[0, 1]]), np.zeros((1, 3)), np.eye(3)[None])
     >>> write_graph(os.devnull, GraphFile([edge]).with_vertices(np.arange(2), np.zeros((2, 3))))
     """
-    if len({records.kind.dimension for records in (*graph.vertices, *graph.edges)}) > 1:
-        raise InputError("the graph has both 2D and 3D records, and must be all 2D or all 3D")
+    spaces = sorted({records.kind.space for records in (*graph.vertices, *graph.edges)})
+    if len(spaces) > 1:
+        raise InputError(f"the graph has records of {' and '.join(spaces)}; all its poses must have one type")
     fixed = distinct(checked_ids("the fixed ids", graph.fixed).ravel())
     write_text(
         path,
@@ -57,6 +58,7 @@ def _vertices(graph: GraphFile) -> Iterable[str]:
 
 
 def _edges(graph: GraphFile) -> Iterable[str]:
+    """Edges in the order of their positions. Those without positions come last."""
     last = np.iinfo(np.int64).max
     keys = [r.positions if len(r.positions) == len(r) else np.full(len(r), last) for r in graph.edges]
     return _sorted(chain(*map(_text, graph.edges)), np.concatenate([np.empty(0, np.int64), *keys]))
@@ -66,5 +68,5 @@ def _sorted(blocks: Iterable[str], keys: np.ndarray) -> Iterable[str]:
     """The lines of the blocks in the order of their keys. Lines with one key keep their order."""
     if (keys[1:] >= keys[:-1]).all():
         return blocks
-    lines = [line for block in blocks for line in block[:-1].split("\n")]
+    lines = split_lines(blocks)
     return _ended(map(lines.__getitem__, np.argsort(keys, kind="stable").tolist()))

@@ -11,7 +11,7 @@ from hatvee.errors import InputError
 from hatvee.formats.graph import among, distinct
 
 NO_IDS = np.empty(0, np.uint64)
-FEW = 32  # ids; so many, and as small a part of a set, are quicker to handle in Python
+FEW = 32  # up to 32 ids, plus one for each 32 that a set holds, are quicker to handle in Python than in NumPy
 
 
 class IdSet:
@@ -46,6 +46,7 @@ class IdSet:
         return recent | among(ids, self._sorted) if len(self._sorted) else recent
 
     def common(self, ids: np.ndarray) -> np.ndarray:
+        """Those that are in the set."""
         return ids[self.holds(ids)] if self else NO_IDS
 
     def _are_few(self, ids: np.ndarray) -> bool:

@@ -80,6 +80,14 @@ def join(fields: Sequence[Any]) -> Any:
     return first.concatenate(fields) if isinstance(first, Group) else np.concatenate(fields)
 
 
+def ends_by_position(batches: Sequence[Measurements]) -> np.ndarray:
+    """The first and the last id of each measurement, in the order of their positions."""
+    ends = np.empty((sum(len(m.ids) for m in batches), 2), np.uint64)
+    for m in batches:
+        ends[m.positions] = m.ids[:, [0, -1]]
+    return ends
+
+
 def unrepeated(information: np.ndarray) -> np.ndarray:
     """The same matrices. If all are equal, one is kept and broadcast, which saves time and memory in a solve."""
     if len(information) and (information[-1] == information[0]).all() and (information == information[0]).all():

@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from hatvee import storage
 from hatvee.errors import InputError, SingularError
 from hatvee.formats import FilePath
 from hatvee.formats.graph import among
+from hatvee.formats.text import counted
 from hatvee.groups import Group
+from hatvee.groups.manifold import Description, describe, described
 from hatvee.lazy import lazy
 from hatvee.motion import Trajectory
+from hatvee.posegraph import files, stored
 from hatvee.posegraph.certificate import Certificate
 from hatvee.posegraph.files import Source
 from hatvee.posegraph.ids import places, read_ids
-from hatvee.posegraph.network import Network, State, join
+from hatvee.posegraph.network import Network, State, ends_by_position, joined
 from hatvee.posegraph.problem import GraphProblem
-from hatvee.solver import Solution
+from hatvee.solver import Linearization, Problem, Variable
+from hatvee.storage import Fields, version1
 
 G = TypeVar("G", bound=Group)
+
+MOST_NAMED = 5  # poses, and landmarks, in one message
 
 
 class Setting(NamedTuple):
@@ -103,7 +109,7 @@ class PoseGraphResult(Generic[G]):
     @property
     def objective(self) -> str:
         """The name of the cost: "g2o", "log" or "chordal"."""
-        return self._network.objective
+        return "g2o" if self._network.objective == "expmap" else self._network.objective
 
     @property
     def parts(self) -> int:
@@ -112,28 +118,58 @@ class PoseGraphResult(Generic[G]):
 
     @property
     def edges(self) -> np.ndarray:
-        """The ids `(m, 2)` at the ends of all edges, by position. A prior has its pose twice; a landmark is second."""
-        batches = self._setting.network.measurements
-        ends = join([m.ids[:, [0, -1]] for m in batches])
-        return ends[np.argsort(join([m.positions for m in batches]))]
+        """The ids `(m, 2)` at the ends of all edges, by position. A prior has its id twice; a landmark is second."""
+        return ends_by_position(self._setting.network.measurements)
 
     def __getitem__(self, ids: Any) -> Any:
         """The poses with these ids, or the landmarks."""
-        is_pose, index = self._find(ids)
-        return self.poses[index] if is_pose else self._state.points.take(index, axis=0)
+        role, index = self._find(ids)
+        return self.poses[index] if role == "pose" else self._state.points.take(index, axis=0)
 
     def covariance(self, ids: Any) -> np.ndarray:
         """The marginal covariances of these poses, in right perturbations, or of these landmarks.
 
-        What is held has none. Raises `SingularError` if the graph leaves any direction free.
+        What is held has none. Raises `SingularError` if a direction that the graph leaves free moves one of them.
         """
-        (is_pose, index), (problem, solution) = self._find(ids), self._posterior
         try:
-            return solution.covariance((problem.poses if is_pose else problem.points)[index])
+            return self._linearization.covariance(self._variable(ids))
         except SingularError as error:
-            names = {"pose": self._network.ids, "landmark": self._network.point_ids}
-            text = re.sub(r"(pose|landmark)s\[(\d+)\]", lambda m: f"{m[1]} {names[m[1]][int(m[2])]}", str(error))
-            raise SingularError(text) from None
+            raise self._worded_by_id(error) from None
+
+    def joint(self, *ids: Any) -> np.ndarray:
+        """The covariance of these poses' or landmarks' tangents, end to end. Arrays of ids broadcast.
+
+        >>> graph = hv.PoseGraph(SE2)
+        >>> graph.add_edges([0, 1], [1, 2], SE2.identity(), sigma=0.1)
+        >>> graph.solve().joint(1, 2)[::3, ::3].round(9)
+        array([[0.01, 0.01],
+               [0.01, 0.02]])
+        """
+        try:
+            return self._linearization.joint(*map(self._variable, ids))
+        except SingularError as error:
+            raise self._worded_by_id(error) from None
+
+    def determined(self, ids: Any) -> np.ndarray:
+        """A mask of the ids' shape: which of these poses, or of these landmarks, have a covariance."""
+        return self._linearization.determined(self._variable(ids))
+
+    def as_problem(self, hold_first: bool = True) -> tuple[Problem, Variable[G], Variable[np.ndarray] | None]:
+        """A new `Problem` of the kept edges, started at this result, with its poses and its landmarks or None.
+
+        The variables are in the order of `ids` and `landmark_ids`. What the graph fixed is fixed. So is the first pose
+        of a part without priors, unless `hold_first` is False, as it should be if your own terms place the map.
+
+        >>> graph = hv.PoseGraph(SE2)
+        >>> graph.add_edges(0, 1, SE2.from_xyangle([1, 0, 0]))
+        >>> problem, poses, _ = graph.solve().as_problem()
+        >>> term = problem.add(lambda X: X.translation[:1] - 2.0, poses[1])
+        >>> problem.solve()[poses].translation[:, 0].round(6)
+        array([0. , 1.5])
+        """
+        held = self._network.held if hold_first else self._network.fixed
+        adapter = GraphProblem(self._network, self._state, held)
+        return adapter.problem, adapter.poses, adapter.points
 
     def write(self, path: FilePath, drop_outliers: bool = False) -> None:
         """Write the graph as a g2o file, with these poses and landmarks as its vertices."""
@@ -148,22 +184,111 @@ class PoseGraphResult(Generic[G]):
         outcome = "converged" if self.converged else "not converged"
         return f"<{len(self.poses):,} poses at {self.objective} cost {self.cost:.7g}, {outcome}: {self.reason}>"
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name != "_posterior"}
-
     __iter__ = None  # `result[0]`, `result[1]`, ... are no sequence
 
-    @lazy
-    def _posterior(self) -> tuple[Any, Solution]:
-        problem = GraphProblem(self._network, self._state)
-        return problem, problem.at_start()
+    def __reduce__(self) -> storage.Record:
+        network = self._network
+        source = self._setting.source
+        return storage.record(
+            "PoseGraphResult",
+            2,
+            group=describe(network.group),
+            objective=self.objective,
+            ids=network.ids,
+            landmark_ids=network.point_ids,
+            fixed=network.fixed,
+            given_ids=source.given,
+            file=stored.file_fields(source.file),
+            added=[stored.measurements_fields(m) for m in source.added],
+            losses=[stored.loss_fields(loss) for loss in network.losses],
+            start=tuple(self._setting.start),
+            initial_cost=self.initial_cost,
+            end=tuple(self._state),
+            cost=self.cost,
+            history=self.history,
+            converged=self.converged,
+            reason=self.reason,
+            outliers=self.outliers,
+            certificate=self.certificate,
+            notes=self.notes,
+        )
 
-    def _find(self, ids: Any) -> tuple[bool, np.ndarray]:
-        ids, network = read_ids("ids", ids), self._network
-        for known in network.ids, network.point_ids:
-            if among(ids, known).all():
-                return known is network.ids, np.asarray(places(ids, known))
-        unknown = ids[~among(ids, network.ids) & ~among(ids, network.point_ids)]
+    __setstate__ = version1.upgrade
+
+    @lazy
+    def _adapter(self) -> GraphProblem:
+        return GraphProblem(self._network, self._state)
+
+    @lazy
+    def _linearization(self) -> Linearization:
+        return self._adapter.problem.linearize()
+
+    def _variable(self, ids: Any) -> Variable:
+        role, index = self._find(ids)
+        points = self._adapter.points
+        return points[index] if role == "landmark" and points is not None else self._adapter.poses[index]
+
+    def _find(self, ids: Any) -> tuple[str, np.ndarray]:
+        """Whether these are all of the role "pose" or all "landmark", and their places among those."""
+        ids = read_ids("ids", ids)
+        is_pose = among(ids, self._network.ids)
+        if is_pose.all():
+            return "pose", np.asarray(places(ids, self._network.ids))
+        is_landmark = among(ids, self._network.point_ids)
+        if is_landmark.all():
+            return "landmark", np.asarray(places(ids, self._network.point_ids))
+        unknown = ids[~is_pose & ~is_landmark]
         if len(unknown):
             raise InputError(f"the graph has no pose or landmark with id {unknown[0]}")
-        raise InputError(f"id {ids[among(ids, network.point_ids)][0]} is a landmark; ask for poses and landmarks apart")
+        raise InputError(f"id {ids[is_landmark][0]} is a landmark; ask for poses and landmarks apart")
+
+    def _worded_by_id(self, error: SingularError) -> SingularError:
+        """The solver's error, with the ids of the poses and landmarks in place of their positions."""
+        if not error.free:
+            return error
+        moved = []
+        for noun, ids in ("pose", self._network.ids), ("landmark", self._network.point_ids):
+            own = ids[error.free.get(f"{noun}s", [])]
+            moved += [f"{noun} {one}" for one in own[:MOST_NAMED]]
+            if len(own) > MOST_NAMED:
+                moved.append(counted(len(own) - MOST_NAMED, f"more {noun}"))
+        state = "too weakly held for float64 to resolve" if error.soft else "free"
+        if error.directions == 1:
+            finding = f"1 direction is {state}, and moves {', '.join(moved)}"
+        else:
+            finding = f"{error.directions:,} directions are {state}, and move {', '.join(moved)}"
+        advice = "Add measurements that place them, or ask only for those that are `determined`"
+        return SingularError(f"there is no covariance: {finding}. {advice}", error.directions, error.free, error.soft)
+
+
+@storage.reader("PoseGraphResult", 2)
+def _read_result(
+    group: Description,
+    objective: str,
+    ids: np.ndarray,
+    landmark_ids: np.ndarray,
+    fixed: np.ndarray,
+    given_ids: np.ndarray,
+    file: Fields | None,
+    added: list[Fields],
+    losses: list[Fields],
+    start: tuple[Group, np.ndarray],
+    initial_cost: float,
+    end: tuple[Group, np.ndarray],
+    **outcome: Any,
+) -> PoseGraphResult[Any]:
+    source = Source(stored.file_from(file), tuple(map(stored.measurements_from, added)), given_ids)
+    read = [] if source.file is None else files.measurements(source.file, objective)
+    network = Network(
+        group=described(group),
+        objective=files.objective_for(source.file, objective),
+        ids=ids,
+        point_ids=landmark_ids,
+        fixed=fixed,
+        measurements=joined([*read, *source.added]),
+        losses=tuple(map(stored.loss_from, losses)),
+    )
+    setting = Setting(network, source, State(*start), initial_cost)
+    if len(outcome["outliers"]):
+        network = network.with_edges(~np.isin(network.measurements[0].positions, outcome["outliers"]))
+    return PoseGraphResult(**outcome, _setting=setting, _network=network, _state=State(*end))
