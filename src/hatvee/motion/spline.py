@@ -71,6 +71,12 @@ class Segment(NamedTuple):
         """
         return _evaluate(self, "acceleration", is_right(side))
 
+    def __reduce__(self) -> storage.Record:
+        return storage.record("Segment", 2, **self._asdict())
+
+
+storage.reader("Segment", 2)(Segment)
+
 
 @jit
 def _evaluate(segment: Segment, what: str, on_right: bool) -> Any:

@@ -10,6 +10,7 @@ Fields are Python's and NumPy's own values, and other records. A pickle then nam
 `hatvee.storage.load`, which must stay where it is. All other code may move.
 
 To change the fields of a released kind, write the next version and keep a reader for each earlier one.
+Version 1 had no such form: `old_paths` and `version1` read it.
 """
 
 from __future__ import annotations
@@ -17,8 +18,6 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
-
-from hatvee.errors import InputError
 
 Fields: TypeAlias = dict[str, Any]
 Record: TypeAlias = tuple[Callable[..., Any], tuple[str, int, Fields]]
@@ -59,5 +58,7 @@ def public_name(name: str) -> Any:
     return getattr(package, name)
 
 
-def _too_new(what: str) -> InputError:
+def _too_new(what: str) -> Exception:
+    from hatvee.errors import InputError  # only now, so that `import hatvee` does not wait for NumPy
+
     return InputError(f"the pickle holds a {what}, which only a later hatvee can read; upgrade hatvee")
