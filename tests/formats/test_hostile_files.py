@@ -23,6 +23,7 @@ TABLES = [
     (read_trajectory, "t x y z qx qy qz qw\n1.5e9 1 2 3 0 0 0 1\n1500000000.1 1 2 3 0 0.6 0 0.8\n"),
     (partial(read_trajectory, format="euroc"), "#t\n1000000,1,2,3,1,0,0,0\n2000000,1,2,3,1,0,0,0\n"),
     (partial(read_trajectory, format="kitti"), "1 0 0 1 0 1 0 2 0 0 1 3\n" * 2),
+    (read_trajectory, "id,time[ms],x,y,yaw[deg],note\n1,100,1,2,30,a\n2,200,1,2,40,b\n"),
     (read_imu, "1000000,0,0,0,0,0,9.8\n2000000,0,0,0,0,0,9.8\n"),
     (read_bal, "1 1 1\n0 0 1.5 2\n" + "1\n" * 12),
 ]
@@ -74,7 +75,7 @@ def test_fuzzed_graphs(read, tmp_path, sample, options):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(("reader", "sample"), TABLES, ids=["TUM", "EuRoC", "KITTI", "IMU", "BAL"])
+@pytest.mark.parametrize(("reader", "sample"), TABLES, ids=["TUM", "EuRoC", "KITTI", "named", "IMU", "BAL"])
 def test_fuzzed_tables(save, reader, sample):
     assert 20 < len(list(survivors(reader, map(save, mutants(sample, 1000))))) < 980
 

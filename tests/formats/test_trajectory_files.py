@@ -51,8 +51,9 @@ def test_stamps_are_exact(save, rng):
 def test_tum_with_stamps_in_nanoseconds(save):
     path = save(f"1403636579763555585.000000 {POSE}")
     with pytest.raises(InputError, match="line 1: .*time_unit"):
-        read_trajectory(path)
-    assert read_trajectory(path, time_unit="ns").stamps.tolist() == [1403636579763555585]
+        read_trajectory(path, "tum")
+    assert read_trajectory(path, "tum", time_unit="ns").stamps.tolist() == [1403636579763555585]
+    assert read_trajectory(path).stamps.tolist() == [1403636579763555585]
 
 
 @pytest.mark.parametrize("block", [1, 60, 10**5])
@@ -80,7 +81,7 @@ def test_whole_nanoseconds_have_the_limits_of_any_stamp(save):
     assert read_imu(save("-5000000,1,2,3,4,5,6\n0,1,2,3,4,5,6")).stamps.tolist() == [-5_000_000, 0]
     for stamp, cause in (2**63 + 1, "291 years"), (2**64, "291 years"), (7.5, "not a whole number"):
         with pytest.raises(InputError, match=f"line 2: the stamp {stamp} is .*{cause}"):
-            read_imu(save(f"0,1,2,3,4,5,6\n{stamp},1,2,3,4,5,6"))
+            read_imu(save(f"0,1,2,3,4,5,6\n{stamp},1,2,3,4,5,6"), time_unit="ns")
 
 
 def test_euroc_and_kitti_columns(save):
@@ -161,17 +162,13 @@ def test_bad_stamps_are_not_written(tmp_path, stamps):
     assert not list(tmp_path.iterdir())
 
 
-def test_an_imu_log_with_the_accelerometer_first_is_refused(save):
-    with pytest.raises(InputError, match="accelerometer first"):
-        read_imu(save("t,ax,ay,az,wx,wy,wz\n1000000,0,0,9.8,0,0,0"))
-
-
 def test_public_files_are_read_in_their_own_format_only(data):
     for path in [*(data / "trajectories").iterdir(), *(data / "calibration").iterdir()]:
         own = "kitti" if "KITTI" in path.name else "euroc" if path.name == "V102_groundtruth.csv" else "tum"
         table = np.loadtxt(path, delimiter="," if path.suffix == ".csv" else None)
         positions = table[:, 3::4] if own == "kitti" else table[:, 1:4]
         assert_array_equal(read_trajectory(path, own).positions, positions)
+        assert_array_equal(read_trajectory(path).rotations, read_trajectory(path, own).rotations)
         for other in {"tum", "kitti", "euroc"} - {own}:
             with pytest.raises(InputError):
                 read_trajectory(path, other)

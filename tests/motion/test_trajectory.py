@@ -222,3 +222,81 @@ def test_it_takes_a_list_of_poses_and_cannot_be_changed():
     assert_allclose(hv.jacobian(path.at)([0.5, 1, 1.5]), [[0.5]] * 3)
     with pytest.raises(AttributeError, match="poses cannot be set"):
         path.poses = path.poses.inverse()
+
+
+def test_alignment_by_the_first_pose(rng):
+    path = walk(SE3, 20, rng)
+    truth = Trajectory(path.times, SE3.random(20, rng))[3:]
+    expected = truth.poses[0].as_matrix() @ np.linalg.inv(path.poses[3].as_matrix()) @ path.poses.as_matrix()
+    assert_allclose(path.align(truth, origin=True).poses.as_matrix(), expected, atol=1e-12)
+    assert path.align(truth, scale=True, origin=True).poses[3].approx_equal(truth.poses[0])
+
+
+@pytest.mark.parametrize("length", [0, 10])
+def test_rotations_settle_what_a_straight_path_leaves_open(length, rng):
+    line = np.outer(np.linspace(0, length, 20), [1, 2, 3])
+    truth = Trajectory(range(20), SE3.from_parts(SO3.random(20, rng), line))
+    errors = Trajectory(truth.times, SE3.random(rng=rng) @ truth.poses).align(truth).absolute_error(truth)
+    assert errors.translation_rmse < 1e-12 and errors.rotation_rmse < 1e-12
+
+
+def test_positions_alone(rng):
+    path = walk(SE3, 30, rng)
+    rtk = Trajectory(path.times, hv.Rn(3).exp(SE3.random(rng=rng).apply(2 * path.poses.translation)))
+    for estimate, reference in (path, rtk), (rtk, path):
+        errors = estimate.align(reference, scale=True).absolute_error(reference)
+        assert errors.translation_rmse < 1e-12 and errors.rotation is None
+    steps = np.linalg.norm(np.diff(path.poses.translation, axis=0), axis=1)
+    assert_allclose(path.relative_error(rtk).translation, steps)
+    with pytest.raises(hv.InputError, match="has no rotations"):
+        errors.rotation_summary  # noqa: B018
+    with pytest.raises(hv.InputError, match="has no rotations"):
+        path.align(rtk, origin=True)
+
+
+def test_rotations_alone(rng):
+    truth = walk(SE3, 30, rng)
+    attitude = Trajectory(truth.times, SO3.random(rng=rng) @ truth.poses.rotation + 0.05 * rng.normal(size=(30, 3)))
+    best = (truth.poses.rotation.as_scipy() * attitude.poses.as_scipy().inv()).mean()
+    assert_allclose(attitude.alignment(truth).transform.as_matrix(), best.as_matrix(), atol=1e-12)
+    errors = attitude.align(truth).absolute_error(truth)
+    assert errors.translation is None and 0.05 < errors.rotation_rmse < 0.12
+    assert attitude.relative_error(truth).rotation_rmse < 0.2
+    assert truth.align(attitude, origin=True).absolute_error(attitude).rotation[0] < 1e-12
+    assert len(attitude.plot().axes) == len(attitude.plot(reference=truth).axes) == 1
+
+
+@pytest.mark.parametrize("count", [1, 6, 7])
+def test_the_summary(count, rng):
+    e = rng.random(count)
+    summary = hv.PoseErrors(np.arange(count), e, 2 * e).translation_summary
+    assert_allclose(summary, [np.linalg.norm(e) / count**0.5, e.mean(), np.median(e), e.std(), e.min(), e.max()])
+
+
+def test_the_spellings_of_metres(rng):
+    path = walk(SE3, 50, rng)
+    starts = [path.relative_error(path, 2, unit).times.tolist() for unit in ("metres", "meters", "m")]
+    assert starts[0] == starts[1] == starts[2]
+
+
+def test_frames_are_not_seconds(tmp_path, rng):
+    timed = walk(SE3, 30, rng)
+    timed.write(tmp_path / "a", "kitti")
+    frames = Trajectory.read(tmp_path / "a")
+    assert repr(frames.align(frames)[2:]) == "<Trajectory of 28 SE3, from frame 2 to 29>"
+    assert frames.plot().axes[1].get_xlabel() == frames.plot(reference=frames).axes[-1].get_xlabel() == "frame"
+    assert frames.absolute_error(timed).translation.tolist() == [0] * 30
+    assert len(frames.relative_error(timed, 1, "s").times) == len(timed.relative_error(timed, 1, "s").times)
+    with pytest.raises(hv.InputError, match="one trajectory has no times"):
+        frames.pair(timed[1:])
+    with pytest.raises(hv.InputError, match="have no times"):
+        frames.relative_error(frames, 1, "seconds")
+
+
+def test_what_is_stored_names_no_class(rng):
+    path = Trajectory.from_frames(SE3.random(4, rng), [0, 2, 5, 6])
+    errors = path.relative_error(path)
+    log = hv.ImuLog(path.times, *rng.normal(size=(2, 4, 3)), path.stamps)
+    for stored in path, errors, errors.rotation_summary, path.alignment(path), log:
+        pickled = pickle.dumps(stored)
+        assert b"hatvee.motion" not in pickled and repr(pickle.loads(pickled)) == repr(stored)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import io
 import os
 import signal
 import sys
@@ -35,14 +36,19 @@ class _ForgivingStream:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
+    def finish(self) -> None:
+        """Drop what cannot be written. Python would try it again as it exits, and then replace the status."""
+        try:
+            self._stream.flush()
+        except OSError:
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
     @contextmanager
     def _forgiving(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            # Python flushes the stream again as it exits, and a failure there would replace the status.
-            with open(os.devnull, "w") as nowhere:
-                os.dup2(nowhere.fileno(), self._stream.fileno())
             if self._holds_results and error.errno not in NO_READER:
                 raise
 
@@ -54,8 +60,12 @@ def forgiving_streams() -> Iterator[None]:
         # Python gives None for a stream that was closed before the start.
         output = sys.stdout or stack.enter_context(open(os.devnull, "w"))
         errors = sys.stderr or stack.enter_context(open(os.devnull, "w"))
-        stack.enter_context(redirect_stdout(_ForgivingStream(output, holds_results=True)))
-        stack.enter_context(redirect_stderr(_ForgivingStream(errors, holds_results=False)))
+        if isinstance(output, io.TextIOWrapper):
+            output.reconfigure(errors="backslashreplace")  # a file's name may not fit the terminal's encoding
+        for redirect, stream in (redirect_stdout, output), (redirect_stderr, errors):
+            forgiving = _ForgivingStream(stream, holds_results=stream is output)
+            stack.callback(forgiving.finish)
+            stack.enter_context(redirect(forgiving))
         yield
 
 

@@ -61,8 +61,6 @@ def print_rich(*parts: RenderableType) -> None:
     """Print Rich's tables and texts on standard output."""
     from rich.console import Console
 
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may not fit the terminal's encoding
     Console().print(*parts)
 
 

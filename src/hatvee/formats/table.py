@@ -1,95 +1,256 @@
-"""Read a table of numbers as people save it: with or without a header, split by spaces or commas."""
+"""Read a table as people save it: with or without a header, and split by spaces, commas or semicolons.
+
+`open_table` reads as far as the first row. The caller decides from that what the columns are, and then reads them.
+"""
 
 import re
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
+from hatvee.errors import InputError, every
+from hatvee.formats import clock
+from hatvee.formats.columns import UNITS, Columns, Header, find_header
 from hatvee.formats.stamps import DIGITS_TO_NANOSECONDS, MAX_NANOSECONDS, parse_stamps
-from hatvee.formats.text import FilePath, Lines, inert, is_number, read_lines, refusal
+from hatvee.formats.text import FilePath, Lines, field_fault, inert, length_fault, read_lines, refusal
+from hatvee.formats.units import find_unit
 
-MAX_HEADER = 100  # lines of titles and column names that are not marked as comments
+MAX_TITLES = 100  # lines of titles and column names that are not marked as comments
 MAX_STAMP = 64  # characters
 COMMENT = re.compile(r"#(?!N/A|NAME\?|DIV/0!|NULL!|NUM!|REF!|VALUE!).*")  # not a spreadsheet's error cell
+NUMBER = re.compile(r"[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.I)
 
 
-class Layout(NamedTuple):
-    """The columns of one format."""
+class _Block(NamedTuple):
+    """Some rows, parsed."""
 
-    name: str
-    widths: tuple[int, ...]
-    columns: str  # in words
-    unit: str | None  # of the stamp in the first column, if there is one
-
-
-LAYOUTS = {
-    "tum": Layout("TUM", (8,), "seconds x y z qx qy qz qw", "s"),
-    "kitti": Layout("KITTI", (12,), "a 3x4 matrix by rows", None),
-    "euroc": Layout("EuRoC", (8, 11, 17), "nanoseconds x y z qw qx qy qz, then velocity and biases", "ns"),
-    "imu": Layout("EuRoC IMU", (7,), "nanoseconds, gyroscope x y z, accelerometer x y z", "ns"),
-}
-
-
-class Table(NamedTuple):
-    header: str  # the last line of text before the rows, comment or not
-    stamps: np.ndarray  # empty where the layout has none
-    values: np.ndarray  # the columns after the stamp
+    values: np.ndarray  # a column for each that was asked for, with times rounded to float64
+    exact_times: np.ndarray  # the times as integers, or else as their text
     lines: np.ndarray
 
 
-def read_table(path: FilePath, layout: Layout) -> Table:
-    header: list[str] = []
-    blocks = []
-    delimiter, width = None, 0
-    for rows in _after_header(path, header):
-        if not width:
-            first = _tidied(rows[:1])
-            delimiter = _delimiter(first.text[0])
-            width = _width(first, layout, delimiter)
-        blocks.append(_read_block(rows, layout, width, delimiter))
-    if not blocks:
-        raise refusal(path, None, f"there are no rows of numbers; {_rule(layout)}")
-    return Table("".join(header), *map(np.concatenate, zip(*blocks, strict=True)))
+@dataclass(frozen=True)
+class Table:
+    """The numbers of the columns that were asked for."""
+
+    path: FilePath
+    columns: Columns
+    values: np.ndarray  # (rows, columns), in the order of `columns`
+    exact_times: list[np.ndarray]  # block by block
+    lines: np.ndarray
+
+    def refusal(self, row: int | np.integer, cause: str) -> InputError:
+        return refusal(self.path, self.lines[row], cause)
+
+    def renamed(self, columns: Columns) -> "Table":
+        """The same columns, in the same order, under other names."""
+        return replace(self, columns=columns)
+
+    def raw(self, name: str) -> np.ndarray:
+        """A column as it is written."""
+        return self.values[:, list(self.columns).index(name)]
+
+    def unit(self, name: str) -> str | None:
+        """The unit that is stated for a column, if any."""
+        column = self.columns[name]
+        if name not in UNITS or not column.unit.strip("-"):
+            return None
+        unit = find_unit(column.unit, UNITS[name])
+        if unit is None and name != "t":  # a time may be marked "unix" or "UTC", and its size shows its unit
+            cause = f"the column '{inert(column.label)}' has the unit '{inert(column.unit)}'"
+            raise refusal(self.path, None, f"{cause}, which must be one of {', '.join(UNITS[name])}")
+        return unit
+
+    def vectors(self, names: Sequence[str], unit: str | None = None) -> np.ndarray:
+        """Columns side by side, in SI units. `unit` overrides what is stated, and a missing column is zero."""
+        vectors = np.zeros((len(self.lines), len(names)))
+        for axis, name in enumerate(names):
+            if name in self.columns:
+                vectors[:, axis] = self.raw(name)
+                if stated := unit or self.unit(name):
+                    with np.errstate(over="ignore"):
+                        vectors[:, axis] *= UNITS[name][stated].size
+        if not every(np.isfinite(vectors)):
+            raise self.refusal(np.isfinite(vectors).all(axis=1).argmin(), "a number overflows in SI units")
+        return vectors
+
+    def stamps(self, unit: str) -> np.ndarray:
+        """The times in integer nanoseconds, with every digit that the file has."""
+        times = self.raw("t")
+        per_unit = 10 ** DIGITS_TO_NANOSECONDS[unit]
+        too_far = f"is more than 291 years from zero, read in {unit}"
+        hint = "EuRoC files count nanoseconds; for stamps in another unit than the format's, give time_unit"
+        self._require(abs(times) <= MAX_NANOSECONDS / per_unit, f"{too_far}. {hint}")
+        if unit == "ns":
+            self._require(times == np.rint(times), "is not a whole number of nanoseconds; TUM files count seconds")
+        blocks = [parse_stamps(b, unit) if b.dtype.kind == "S" else b * per_unit for b in self.exact_times]
+        stamps = np.concatenate(blocks)
+        if "nanoseconds" in self.columns:
+            rest = self.raw("nanoseconds")
+            self._require((rest >= 0) & (rest < 1e9), "is followed by nanoseconds that are not from 0 to 10⁹")
+            stamps += rest.astype(np.int64)
+        clock.check_digits(stamps, self.refusal)
+        return stamps
+
+    def _require(self, holds: np.ndarray, fault: str) -> None:
+        if not every(holds):
+            row = int(holds.argmin())
+            stamp = [stamp for block in self.exact_times for stamp in block.astype(str)][row]
+            raise self.refusal(row, f"the stamp {stamp} {fault}")
 
 
-def _read_block(rows: Lines, layout: Layout, width: int, delimiter: str | None) -> tuple[np.ndarray, ...]:
-    """The stamps, values and line numbers. Most rows need no tidying, and whole nanoseconds no conversion."""
-    rows = rows.not_blank() if "" in rows.text else rows
-    whole = layout.unit == "ns" and rows.attempt(ids=1, values=width - 1, delimiter=delimiter)
-    if whole and whole[0].max(initial=0) <= MAX_NANOSECONDS:
-        return whole[0][:, 0].astype(np.int64), whole[1], rows.numbers
-    if not (parsed := rows.attempt(values=width, delimiter=delimiter)):
-        rows = _tidied(rows).not_blank()
-        parsed = rows.parse(f"the rows of this {layout.name} file have {width}", values=width, delimiter=delimiter)
-    values = parsed[1]
-    if layout.unit and len(rows):
-        return _stamps(rows, values[:, 0], layout.unit, delimiter), values[:, 1:], rows.numbers
-    return np.empty(0, np.int64), values[:, bool(layout.unit) :], rows.numbers
+@dataclass(frozen=True)
+class OpenTable:
+    """A table of which the header and the first row have been seen."""
+
+    path: FilePath
+    titles: list[str]  # the lines above the rows, comments too
+    header: Header
+    delimiter: str | None  # None stands for any run of spaces and tabs
+    first: Lines  # the first row
+    fields: list[str]  # of the first row; every row must have as many
+    blocks: Iterator[Lines]  # from the first row on
+
+    def refusal(self, cause: str) -> InputError:
+        """The error for a first row that fits no reading. A field that is no number is the likelier cause."""
+        faults = [] if self.header.columns else filter(None, map(field_fault, self.fields[:100]))
+        return self.first.refusal(0, next(iter(faults), cause))
+
+    def agrees_with(self, columns: Columns) -> bool:
+        """Whether each name that the header has is at the same place among these columns."""
+        return all(name in columns and columns[name].place == at.place for name, at in self.header.columns.items())
+
+    def with_stated_units(self, columns: Columns) -> Columns:
+        """These columns, with the units that the header gives to those which have none."""
+        stated = {column.place: (name, column) for name, column in self.header.columns.items()}
+        merged = dict(columns)
+        for name, column in columns.items():
+            if not column.unit and column.place in stated:
+                header_name, in_header = stated[column.place]
+                if UNITS.get(header_name) is UNITS.get(name):
+                    merged[name] = in_header
+        return merged
+
+    def read(self, columns: Columns) -> Table:
+        """Parse these columns. The others may hold any text."""
+        needed = max(column.place for column in columns.values()) + 1
+        if needed > len(self.fields):
+            raise self.refusal(f"{length_fault(self.fields, needed, self.delimiter)}; {needed} columns are named")
+        blocks = [block for rows in self.blocks if len((block := self._read_block(rows, columns)).lines)]
+        values = np.concatenate([block.values for block in blocks])
+        lines = np.concatenate([block.lines for block in blocks])
+        return Table(self.path, columns, values, [block.exact_times for block in blocks], lines)
+
+    def _read_block(self, rows: Lines, columns: Columns) -> _Block:
+        """Most rows need no tidying, and whole stamps need no conversion from text."""
+        if "" in rows.text or len(columns) < len(self.fields):  # a comment could pass for a column that is skipped
+            rows = Lines(rows.path, list(map(_without_comment, rows.text)), rows.numbers).not_blank()
+        are_whole = "t" in columns and self.fields[columns["t"].place].isdigit()
+        block = (are_whole and self._attempt(rows, columns, whole_stamps=True)) or self._attempt(rows, columns)
+        if block:
+            return block
+        rows = self._tidied(rows)
+        if block := self._attempt(rows, columns):
+            return block
+        row = rows.first_failure(lambda some: self._attempt(some, columns))
+        raise rows.refusal(row, self._fault(rows.text[row], columns))
+
+    def _attempt(self, rows: Lines, columns: Columns, whole_stamps: bool = False) -> _Block | None:
+        """The parsed rows, or None unless each has all its fields, and finite numbers in these columns."""
+        # Each of these types takes eight bytes, so the records can be viewed as one array of floats.
+        places = [column.place for column in columns.values()]
+        types = ["U2"] * len(self.fields)
+        for place in places:
+            types[place] = "f8"
+        if whole_stamps:
+            types[columns["t"].place] = "i8"
+        records = rows.records(np.dtype([("", kind) for kind in types]), self.delimiter)
+        if records is None:
+            return None
+        values = records.view(np.float64).reshape(len(rows), len(types)).take(places, axis=1)
+
+        exact_times = np.empty(0, np.int64)
+        if whole_stamps:
+            exact_times = records[f"f{columns['t'].place}"].copy()
+            values[:, list(columns).index("t")] = exact_times
+        if not every(np.isfinite(values)):
+            return None
+        if "t" in columns and len(rows) and not whole_stamps:
+            exact_times = self._text_of_stamps(rows, columns["t"].place)
+        return _Block(values, exact_times, rows.numbers)
+
+    def _text_of_stamps(self, rows: Lines, place: int) -> np.ndarray:
+        delimiter = self.delimiter
+        stamps = [row.split(delimiter, place + 1)[place].strip() for row in rows.text]
+        longest = max(stamps, key=len)
+        if len(longest) > MAX_STAMP:
+            cause = f"the stamp {inert(longest)} is longer than {MAX_STAMP} characters"
+            raise rows.refusal(stamps.index(longest), cause)
+        return np.array(stamps, f"S{len(longest)}")
+
+    def _fault(self, row: str, columns: Columns) -> str:
+        """In words, why a row cannot be parsed."""
+        fields = row.split(self.delimiter)
+        for place in sorted(column.place for column in columns.values()):
+            if place < len(fields) and (cause := field_fault(fields[place].strip())):
+                return cause
+        width = len(self.fields)
+        return f"{length_fault(fields, width, self.delimiter)}; the rows of this file have {width}"
+
+    def _tidied(self, rows: Lines) -> Lines:
+        text = [_tidy_row(row, self.delimiter, len(self.fields)) for row in rows.text]
+        return Lines(rows.path, text, rows.numbers).not_blank()
 
 
-def _after_header(path: FilePath, header: list[str]) -> Iterator[Lines]:
-    """Yield the lines from the first row of numbers on, in blocks, and leave the last one before it in `header`."""
-    titles, blocks = 0, read_lines(path)
+def open_table(path: FilePath) -> OpenTable:
+    """Read a file as far as its first row of numbers."""
+    titles: deque[str] = deque(maxlen=MAX_TITLES)
+    unmarked = 0
+    blocks = read_lines(path)
     for lines in blocks:
         for row, line in enumerate(lines.text):
             text = _tidy(line)
-            if text and (titles == MAX_HEADER or not _is_title(text)):
-                yield lines[row:]
-                yield from blocks
-                return
-            titles += bool(text)
+            if text and (unmarked == MAX_TITLES or not _is_title(text)):
+                return _opened(list(titles), lines[row:], blocks)
+            unmarked += bool(text)
             if line.strip(",; \t"):
-                header[:] = [line]
+                titles.append(line)
+    raise refusal(path, None, "there are no rows of numbers")
+
+
+def _opened(titles: list[str], rows: Lines, later_blocks: Iterator[Lines]) -> OpenTable:
+    first = _tidy(rows.text[0])
+    delimiter = _delimiter(first)
+    width = len(first.split(delimiter))
+    header = find_header(titles, width)
+    named = len(header.labels)
+    while named and not header.labels[named - 1]:
+        named -= 1
+    fields = _tidy_row(rows.text[0], delimiter, max(width, named)).split(delimiter)
+    fields = [field.strip() for field in fields]
+    return OpenTable(rows.path, titles, header, delimiter, rows[:1], fields, chain([rows], later_blocks))
+
+
+def _without_comment(line: str) -> str:
+    return COMMENT.sub("", line) if "#" in line else line
 
 
 def _tidy(line: str) -> str:
-    """Without its comment. Spreadsheets also quote fields, and pad rows with separators."""
-    return (COMMENT.sub("", line) if "#" in line else line).replace('"', "").rstrip(",; \t").strip()
+    """Without its comment. Spreadsheets also quote fields, and pad rows with delimiters."""
+    return _without_comment(line).replace('"', "").rstrip(",; \t").strip()
 
 
-def _tidied(lines: Lines) -> Lines:
-    return Lines(lines.path, list(map(_tidy, lines.text)), lines.numbers)
+def _tidy_row(line: str, delimiter: str | None, width: int) -> str:
+    """As `_tidy`, but empty fields at the end are kept if they are among the first `width`."""
+    row = _tidy(line)
+    if not row or not delimiter:
+        return row
+    wanted = min(width - 1, _without_comment(line).count(delimiter))
+    return row + delimiter * (wanted - row.count(delimiter))
 
 
 def _is_title(line: str) -> bool:
@@ -97,46 +258,14 @@ def _is_title(line: str) -> bool:
     fields = line.replace(",", " ").replace(";", " ").split(None, 40)[:40]
     if line.startswith("%") or not fields:
         return True
-    return not is_number(fields[0]) and sum(map(is_number, fields)) < max(3, len(fields) / 2)
+    are_numbers = [bool(NUMBER.fullmatch(field)) for field in fields]
+    return not are_numbers[0] and sum(are_numbers) < max(3, len(fields) / 2)
 
 
 def _delimiter(row: str) -> str | None:
     if ";" in row:
         return ";"
-    # Between decimal commas lies the end of one number and the start of the next.
+    # Between decimal commas lie the end of one number, a space, and the start of the next.
     fields = row.split(",")
-    return "," if 3 * sum(len(field.split()) > 1 for field in fields) < len(fields) > 1 else None
-
-
-def _width(rows: Lines, layout: Layout, delimiter: str | None) -> int:
-    """The number of columns, from the first row."""
-    width = len(rows.text[0].split(delimiter))
-    if width in layout.widths:
-        return width
-    fitting = " or ".join(other.name for other in LAYOUTS.values() if width in other.widths)
-    hint = f"; {fitting} has {width}" if fitting else ""
-    raise rows.fault(0, _rule(layout) + hint, values=layout.widths[0], delimiter=delimiter)
-
-
-def _rule(layout: Layout) -> str:
-    return f"{layout.name} rows have {' or '.join(map(str, layout.widths))} numbers ({layout.columns})"
-
-
-def _stamps(rows: Lines, rounded: np.ndarray, unit: str, delimiter: str | None) -> np.ndarray:
-    def refuse(bad: np.ndarray, cause: str) -> None:
-        if np.count_nonzero(bad):
-            row = bad.argmax()
-            raise rows.refusal(row, f"the stamp {inert(rows.text[row].lstrip().split(delimiter)[0])} {cause}")
-
-    refuse(
-        np.abs(rounded) > MAX_NANOSECONDS / 10 ** DIGITS_TO_NANOSECONDS[unit],
-        f"is more than 291 years from zero, read in {unit}. EuRoC files count nanoseconds and put the "
-        "quaternion's w first; for a TUM file with stamps in another unit, give time_unit",
-    )
-    if unit == "ns":
-        refuse(rounded != np.rint(rounded), "is not a whole number of nanoseconds; TUM files count seconds")
-    text = [row.split(delimiter, 1)[0].strip() for row in rows.text]
-    longest = max(map(len, text))
-    if longest > MAX_STAMP:
-        refuse(np.fromiter(map(len, text), int) > MAX_STAMP, f"is longer than {MAX_STAMP} characters")
-    return parse_stamps(np.array(text, f"S{longest}"), unit)
+    with_spaces = sum(len(field.split()) > 1 for field in fields)
+    return "," if len(fields) > 1 and with_spaces < len(fields) / 3 else None

@@ -8,15 +8,18 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn
 
 import numpy as np
 
-from hatvee import formats
+from hatvee import formats, storage
 from hatvee.calculus import Scalar
 from hatvee.errors import InputError
 from hatvee.expr import Traced
 from hatvee.formats.stamps import MAX_NANOSECONDS
 from hatvee.groups import SE3, SE23, Group
+from hatvee.groups.access import formula_on
 from hatvee.groups.manifold import Array
+from hatvee.groups.rotation import Rotation
 from hatvee.lazy import lazy
 from hatvee.motion import evaluation, files
+from hatvee.motion.alignment import best_fit, by_first_pose
 from hatvee.motion.evaluation import Alignment, PoseErrors, Unit
 from hatvee.motion.integration import G, batch_of
 from hatvee.motion.times import floats, in_order, lookup, number, require_inside, seconds, to_seconds, to_stamps
@@ -43,31 +46,40 @@ class Trajectory(Generic[G]):
     poses: G
     """(n,) the elements."""
     velocities: np.ndarray | None
-    """(n, 3) in the world's frame, from a EuRoC file or from poses in SE23; otherwise None."""
+    """(n, 3) in the world's frame, from a file that has them or from poses in SE23; otherwise None."""
     biases: np.ndarray | None
-    """(n, 6) of the gyroscope and the accelerometer, from a EuRoC file; otherwise None."""
+    """(n, 6) of the gyroscope and the accelerometer, from a file that has them; otherwise None."""
+    has_times: bool
+    """False if the file had no times, as KITTI's have none. `times` then holds the numbers of the frames."""
 
     def __init__(self, times: Array, poses: G | Sequence[G]):
         times = seconds(times, "times")
-        self._fill(to_stamps(times), times, _checked(poses, len(times)))
+        vars(self).update(vars(self._of(to_stamps(times), times, _checked(poses, len(times)))))
 
-    def _fill(
-        self, stamps: np.ndarray, times: np.ndarray, poses: G, velocities: Any = None, biases: Any = None
-    ) -> Trajectory[G]:
+    @classmethod
+    def _of(
+        cls,
+        stamps: np.ndarray,
+        times: np.ndarray,
+        poses: Group,
+        velocities: np.ndarray | None = None,
+        biases: np.ndarray | None = None,
+        has_times: bool = True,
+    ) -> Trajectory[Any]:
+        """The trajectory of columns that are known to be valid. Pickles of version 1 call this by name."""
         order = None if in_order(stamps) and in_order(times) else np.lexsort((times, stamps))
-        velocities = poses.velocity if isinstance(poses, SE23) else velocities
-        vars(self).update(
+        if isinstance(poses, SE23):
+            velocities = poses.velocity
+        path = cls.__new__(cls)
+        vars(path).update(
             stamps=_frozen(stamps, order),
             times=_frozen(times, order),
             poses=poses if order is None else poses[order],
             velocities=_frozen(velocities, order),
             biases=_frozen(biases, order),
+            has_times=has_times,
         )
-        return self
-
-    @classmethod
-    def _of(cls, *columns: Any) -> Trajectory[Any]:
-        return cls.__new__(cls)._fill(*columns)
+        return path
 
     @classmethod
     def from_stamps(cls, stamps: Array, poses: G | Sequence[G]) -> Trajectory[G]:
@@ -85,21 +97,74 @@ class Trajectory(Generic[G]):
         stamps = stamps.astype(np.int64)
         return cls._of(stamps, to_seconds(stamps), _checked(poses, len(stamps)))
 
+    @classmethod
+    def from_frames(cls, poses: G | Sequence[G], frames: Array = None) -> Trajectory[G]:
+        """The trajectory of poses that have no times. Their frames are numbered 0, 1, 2, ... unless `frames` is given.
+
+        >>> hv.Trajectory.from_frames(SE3.identity(3))
+        <Trajectory of 3 SE3, from frame 0 to 2>
+        """
+        poses = batch_of(poses, "poses")
+        frames = seconds(np.arange(len(poses)) if frames is None else frames, "frames")
+        return cls._of(to_stamps(frames), frames, _checked(poses, len(frames)), has_times=False)
+
     # Files
 
     @classmethod
-    def read(cls, file: formats.FilePath, format: str = "tum", *, time_unit: str | None = None) -> Trajectory[SE3]:
-        """Read a "tum", "kitti" or "euroc" file. KITTI has no times, so its rows get 0, 1, 2, ...
+    def read(
+        cls,
+        file: formats.FilePath,
+        format: str | None = None,
+        *,
+        columns: str | Sequence[str] | None = None,
+        time_unit: str | None = None,
+        topic: str | None = None,
+        progress: formats.Progress | None = None,
+    ) -> Trajectory[SE3]:
+        """Read a table or a ROS bag. Positions alone give elements of Rn(3), and rotations alone of SO3.
 
-        `time_unit` ("s", "ms", "us" or "ns") is for stamps that are not in the format's own unit.
+        A table's header gives its columns and units, and without one its own evidence does. Where that leaves a doubt,
+        give `format` ("tum", "kitti" or "euroc"), `columns` (such as "t x y z qw qx qy qz", with `_` for a column to
+        skip) or `time_unit` ("s", "ms", "us" or "ns").
+
+        A bag needs a `topic` if several have poses. "/tf:map.base_link" is the frame base_link in the frame map.
+        `progress(done, total)` is called as its messages are read.
 
         >>> hv.Trajectory.read("missing.txt")
         Traceback (most recent call last):
         hatvee.errors.InputError: missing.txt: cannot be read: No such file or directory
         """
-        raw = formats.read_trajectory(file, format, time_unit=time_unit)
-        stamps = to_stamps(np.arange(float(len(raw.positions)))) if raw.stamps is None else raw.stamps
-        return cls._of(stamps, to_seconds(stamps), files.poses_of(raw), raw.velocities, raw.biases)
+        if formats.is_bag(file):
+            files.refuse_options(file, "a bag", format=format, columns=columns, time_unit=time_unit)
+            return cls._from_links(formats.read_bag_poses(file, topic, progress), file)
+        files.refuse_options(file, "a table", topic=topic)
+        return cls._from_file(formats.read_trajectory(file, format, columns=columns, time_unit=time_unit))
+
+    @classmethod
+    def _from_file(cls, raw: formats.TrajectoryFile) -> Trajectory[Any]:
+        poses = files.poses_of(raw)
+        stamps = to_stamps(np.arange(float(len(poses)))) if raw.stamps is None else raw.stamps
+        return cls._of(stamps, to_seconds(stamps), poses, raw.velocities, raw.biases, raw.stamps is not None)
+
+    @classmethod
+    def _from_links(cls, links: list[formats.Link], file: formats.FilePath) -> Trajectory[Any]:
+        """The product of the links, at the stamps of the one that has the most while all are known."""
+        paths = [cls._from_file(link.poses) for link in links]
+        if len(links) == 1 and not links[0].is_inverted:
+            return paths[0]
+        moving = [path for path, link in zip(paths, links, strict=True) if not link.is_static] or paths[:1]
+        start = max(path.stamps[0] for path in moving)
+        end = min(path.stamps[-1] for path in moving)
+        stamps = max((path.stamps[(start <= path.stamps) & (path.stamps <= end)] for path in moving), key=len)
+        if not len(stamps):
+            raise formats.refusal(file, None, "the transforms between the two frames are never known at the same time")
+
+        times = to_seconds(stamps)
+        poses = SE3.identity(len(stamps))
+        for path, link in zip(paths, links, strict=True):
+            factor = path.poses[-1] if link.is_static else path.at(times)
+            poses = poses @ (factor.inverse() if link.is_inverted else factor)
+        return cls._of(stamps, times, poses)
 
     def write(self, file: formats.FilePath, format: str = "tum") -> None:
         """Write poses in SE2, SE3 or SE23 as "tum", "kitti" or "euroc", with all that the format can hold.
@@ -134,9 +199,11 @@ class Trajectory(Generic[G]):
     def _table(self) -> np.ndarray:
         """Each row's time, element, and velocity up to the next. The last row keeps the velocity that led to it."""
         times, poses = self.times, self.poses
-        dt, end = times[1:] - times[:-1], 1 + poses.param_size
+        dt = np.diff(times)
+        end = 1 + poses.param_size
         table = np.zeros((len(times), end + poses.dof))
-        table[:, 0], table[:, 1:end] = times, poses.params
+        table[:, 0] = times
+        table[:, 1:end] = poses.params
         np.divide(poses[1:] - poses[:-1], dt[:, None], out=table[:-1, end:], where=dt[:, None] > 0)
         table[-1, end:] = table[times.searchsorted(times[-1]) - 1, end:]
         return table
@@ -154,7 +221,7 @@ class Trajectory(Generic[G]):
         offset = number(offset, "the offset")
         seconds([offset, self.times[0] + offset, self.times[-1] + offset], "the offset, with the shifted ends,")
         stamps = self.stamps + to_stamps(np.array(offset))
-        return self._of(stamps, to_seconds(stamps), self.poses, self.velocities, self.biases)
+        return self._of(stamps, to_seconds(stamps), self.poses, self.velocities, self.biases, self.has_times)
 
     # Against a reference
 
@@ -171,19 +238,35 @@ class Trajectory(Generic[G]):
     def _pairs(self, other: Trajectory[Any], tolerance: float) -> tuple[np.ndarray, np.ndarray]:
         if not isinstance(other, Trajectory):
             raise InputError(f"the reference has the type {type(other).__name__}; it must be a Trajectory")
-        return evaluation.pairs(self.times, other.times, tolerance)
+        # Frames pair with frames, and with times that are whole numbers, which are frames by another name.
+        timed = self if self.has_times else other
+        if self.has_times == other.has_times or np.array_equal(timed.times, np.rint(timed.times)):
+            return evaluation.pairs(self.times, other.times, tolerance)
+        if len(self) != len(other):
+            raise InputError(
+                f"one trajectory has no times, and they have {len(self):,} and {len(other):,} poses; to pair row by "
+                "row they must have as many, or else give it times with hv.Trajectory(times, path.poses)"
+            )
+        return np.arange(len(self)), np.arange(len(other))
 
-    def alignment(self, reference: Trajectory[Any], scale: bool = False, *, tolerance: float = 0.01) -> Alignment:
+    def alignment(
+        self, reference: Trajectory[Any], scale: bool = False, *, origin: bool = False, tolerance: float = 0.01
+    ) -> Alignment:
         """The rigid motion, and with `scale` the scale, that brings paired positions nearest to the reference's.
+
+        With `origin`, the motion is instead the one that puts the first paired pose on the reference's.
 
         >>> path = hv.Trajectory([0, 1], SE2.from_xyangle([[0, 0, 0], [1, 0, 0]]))
         >>> path.alignment(hv.Trajectory([0, 1], hv.Rn(2).exp([[0, 0], [3, 0]])), scale=True).scale
         3.0
         """
         mine, theirs = self._pairs(reference, tolerance)
-        return evaluation.alignment(self.poses[mine], reference.poses[theirs], scale)
+        fit = by_first_pose if origin else best_fit
+        return fit(self.poses[mine], reference.poses[theirs], scale)
 
-    def align(self, reference: Trajectory[Any], scale: bool = False, *, tolerance: float = 0.01) -> Trajectory[G]:
+    def align(
+        self, reference: Trajectory[Any], scale: bool = False, *, origin: bool = False, tolerance: float = 0.01
+    ) -> Trajectory[G]:
         """The whole trajectory, moved into the reference's world by its `alignment`.
 
         >>> truth = hv.Trajectory(range(9), SE3.random(9))
@@ -191,11 +274,12 @@ class Trajectory(Generic[G]):
         >>> bool(moved.align(truth).poses.approx_equal(truth.poses).all())
         True
         """
-        found = self.alignment(reference, scale, tolerance=tolerance)
+        found = self.alignment(reference, scale, origin=origin, tolerance=tolerance)
         velocities = self.velocities
         if velocities is not None:
-            velocities = found.transform.rotation.apply(found.scale * velocities)
-        return self._of(self.stamps, self.times, found.apply(self.poses), velocities, self.biases)
+            turn = found.transform if isinstance(found.transform, Rotation) else found.transform.rotation
+            velocities = turn.apply(found.scale * velocities)
+        return self._of(self.stamps, self.times, found.apply(self.poses), velocities, self.biases, self.has_times)
 
     def absolute_error(self, reference: Trajectory[Any], *, tolerance: float = 0.01) -> PoseErrors:
         """How far each paired pose is from the reference's, as they stand: `align` first if their worlds differ.
@@ -205,23 +289,29 @@ class Trajectory(Generic[G]):
         5.0
         """
         mine, theirs = self._pairs(reference, tolerance)
-        return evaluation.errors(self.times[mine], self.poses[mine], reference.poses[theirs])
+        return evaluation.absolute_errors(self.times[mine], self.poses[mine], reference.poses[theirs])
 
     def relative_error(
         self, reference: Trajectory[Any], delta: float = 1, unit: Unit = "frames", *, tolerance: float = 0.01
     ) -> PoseErrors:
         """The error of the motion from each paired pose to the one `delta` "frames", "seconds" or "metres" later.
 
-        Metres are measured along the reference. A span that is more than 10% off `delta` is left out.
+        The units may be written "f", "s", and "meters" or "m". Metres are measured along the reference.
+        A span that is more than 10% off `delta` is left out.
 
         >>> path = hv.Trajectory(range(3), SE2.from_xyangle([[5, 0, 0], [6, 0, 0], [8, 0, 0]]))
         >>> path.relative_error(hv.Trajectory(range(3), SE2.identity(3))).translation
         array([1., 2.])
         """
         mine, theirs = self._pairs(reference, tolerance)
-        times, X, Y = self.times[mine], self.poses[mine], reference.poses[theirs]
-        i, j = evaluation.spans(times, Y, delta, unit)
-        return evaluation.errors(times[i], X[i].between(X[j]), Y[i].between(Y[j]))
+        times = self.times[mine]
+        truth = reference.poses[theirs]
+        unit = evaluation.unit_name(unit)
+        if unit == "seconds" and not (self.has_times or reference.has_times):
+            raise InputError("the unit is seconds, but the trajectories have no times; it must be frames or metres")
+        clock = times if self.has_times else reference.times[theirs]
+        first, last = evaluation.spans(clock, truth, delta, unit)
+        return evaluation.relative_errors(times, self.poses[mine], truth, first, last)
 
     def plot(
         self,
@@ -231,9 +321,9 @@ class Trajectory(Generic[G]):
         title: str = "",
         tolerance: float = 0.01,
     ) -> Figure:
-        """Draw the path from above, beside its coordinates over time or its distance from `reference`.
+        """Draw the path from above, beside its coordinates over time or its errors against `reference`.
 
-        It returns the Matplotlib figure, and saves it if `file` is given.
+        Rotations alone have no map. It returns the Matplotlib figure, and saves it if `file` is given.
 
         >>> len(hv.Trajectory(range(9), SE3.random(9)).plot().axes)
         2
@@ -241,13 +331,12 @@ class Trajectory(Generic[G]):
         from hatvee.formats.picture import write_picture
         from hatvee.motion import drawing
 
-        positions = evaluation.positions(self.poses)
         if reference is None:
-            figure = drawing.path_figure(self.times, positions, title)
+            figure = drawing.path_figure(self.times, self.poses, self.has_times, title)
         else:
-            mine, theirs = self._pairs(reference, tolerance)
-            truth = evaluation.positions(reference.poses)
-            figure = drawing.comparison_figure(self.times, positions, truth, mine, theirs, title)
+            errors = self.absolute_error(reference, tolerance=tolerance)
+            estimate = drawing.Estimate("estimate", self.poses, errors, self.has_times)
+            figure = drawing.comparison_figure(reference.poses, [estimate], title)
         if file is not None:
             write_picture(file, figure)
         return figure
@@ -264,17 +353,32 @@ class Trajectory(Generic[G]):
                 f"the index {index!r:.80} picks the shape {rows.shape}; a trajectory needs a row of one or more "
                 "poses, and a single one is path.poses[k]"
             )
-        columns = self.stamps, self.times, self.poses, self.velocities, self.biases
-        return self._of(*(None if column is None else column[rows] for column in columns))
+        velocities = None if self.velocities is None else self.velocities[rows]
+        biases = None if self.biases is None else self.biases[rows]
+        return self._of(self.stamps[rows], self.times[rows], self.poses[rows], velocities, biases, self.has_times)
 
     def __setattr__(self, name: str, value: Any) -> NoReturn:
         raise AttributeError(f"a trajectory's {name} cannot be set; make a new one with hv.Trajectory(times, poses)")
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._of, (self.stamps, self.times, self.poses, self.velocities, self.biases)
+    def __reduce__(self) -> storage.Record:
+        return storage.record(
+            "Trajectory",
+            2,
+            stamps=self.stamps,
+            times=self.times,
+            poses=self.poses,
+            velocities=self.velocities,
+            biases=self.biases,
+            has_times=self.has_times,
+        )
 
     def __repr__(self) -> str:
-        return f"<Trajectory of {len(self):,} {type(self.poses)}, from {self.times[0]} to {self.times[-1]} s>"
+        first, last = self.times[0], self.times[-1]
+        span = f"{first} to {last} s" if self.has_times else f"frame {first:.15g} to {last:.15g}"
+        return f"<Trajectory of {len(self):,} {type(self.poses)}, from {span}>"
+
+
+storage.reader("Trajectory", 2)(Trajectory._of)
 
 
 def _checked(given: G | Sequence[G], count: int) -> G:
@@ -288,10 +392,12 @@ def _checked(given: G | Sequence[G], count: int) -> G:
     return poses
 
 
-def _frozen(column: Any, order: np.ndarray | None) -> Any:
-    if column is not None:
-        column = column.copy() if order is None else column.take(order, axis=0)
-        column.setflags(write=False)
+def _frozen(column: np.ndarray | None, order: np.ndarray | None) -> np.ndarray | None:
+    """A read-only copy, with its rows in this order."""
+    if column is None:
+        return None
+    column = column.copy() if order is None else column.take(order, axis=0)
+    column.setflags(write=False)
     return column
 
 
@@ -299,4 +405,8 @@ def _frozen(column: Any, order: np.ndarray | None) -> Any:
 def _follow(group: type[Group]) -> Formula:
     """X(t) = Xₖ ⊕ (t - tₖ) vₖ, from a row of the table."""
     end = 1 + group.param_size
-    return group._formula("at", lambda row, t: group._of(row[1:end]) + (t - row[0]) * row[end:], (end + group.dof,), ())
+
+    def follow(row: Array, t: Array) -> Group:
+        return group._of(row[1:end]) + (t - row[0]) * row[end:]
+
+    return formula_on(group, "at", follow, (end + group.dof,), ())
