@@ -1,4 +1,4 @@
-"""All that the descent knows of a problem and of linear algebra.
+"""All that the descent knows of linear algebra.
 
 With whitened residuals r, their Jacobian J and the losses' weights w, the gradient is g = Σ w Jᵀr and the
 Gauss-Newton matrix is H = Σ w JᵀJ. Near a point, the cost after a step δ is about cost + 2 gᵀδ + δᵀHδ.
@@ -6,33 +6,19 @@ Gauss-Newton matrix is H = Σ w JᵀJ. Near a point, the cost after a step δ is
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-
-class JacobianRows(NamedTuple):
-    """A run of N whitened rows, each multiplied by the root of its weight."""
-
-    residuals: np.ndarray  # (N, m)
-    jacobians: np.ndarray  # (N, m, D), zero in the columns of wholly fixed variables
-    columns: np.ndarray  # (N, D), the coordinate of a step for each column; one past the last for those variables
+from hatvee.solver.system import Point
 
 
-class LinearModel(Protocol):
-    """The residuals, linearized at one point."""
+class LinearModel(NamedTuple):
+    """What the descent sees of the linearization at a point. H itself stays with the linear solver."""
 
-    @property
-    def gradient(self) -> np.ndarray:
-        """g."""
-
-    @property
-    def diagonal(self) -> np.ndarray:
-        """The diagonal of H."""
-
-    def jacobian_rows(self) -> Iterator[JacobianRows]:
-        """All rows, in runs. They keep weak terms that rounding erases from H."""
+    point: Point
+    gradient: np.ndarray
+    diagonal: np.ndarray  # of H
 
 
 class Step(NamedTuple):
@@ -41,7 +27,6 @@ class Step(NamedTuple):
     delta: np.ndarray
     slope: float  # -gᵀδ
     curvature: float  # δᵀHδ
-    exact: bool = True  # False if the solver could do better with more work
 
     def decrease(self, length: float = 1.0) -> float:
         """How far the model's cost falls along length · δ."""
@@ -49,7 +34,32 @@ class Step(NamedTuple):
 
 
 class LinearSolver(Protocol):
-    """Solves the normal equations of one linear model, which is refilled in place at each new point."""
+    """Solves the normal equations of one system, at one point after another. It need never form H.
+
+    Every step is zero on the mask `held`, which may change from call to call, and where the diagonal of H is zero.
+    """
+
+    def linearize(self, point: Point) -> LinearModel | None:
+        """Make this the point of all later calls. None if the Jacobian is not finite there."""
 
     def solve(self, shift: np.ndarray | None, held: np.ndarray) -> Step | None:
-        """The δ of (H + diag(shift)) δ = -g that is zero on the mask `held`, or None if there is none."""
+        """The δ of (H + diag(shift)) δ = -g, or None if there is none. A damped step may be rough.
+
+        With no shift this is the Gauss-Newton step. A verdict rests on it, so it must not understate the decrease.
+        It has no part along the directions that H leaves free.
+        """
+
+    def estimate(self, held: np.ndarray, negligible: float) -> Step | None:
+        """A Gauss-Newton step that costs less than `solve`, or None. It is asked for when H has changed little.
+
+        It may be rough, but it promises less than the `negligible` decrease only if the exact step does.
+        """
+
+    def respond(self, force: np.ndarray) -> np.ndarray:
+        """About what the last step would have been with this force in place of -g."""
+
+    def free_direction(self, force: np.ndarray) -> np.ndarray | None:
+        """After a Gauss-Newton step, a v with Hv ≈ 0 that this force drives. None if H leaves no direction free.
+
+        It is linear in the force, and of the size of force / diag H.
+        """

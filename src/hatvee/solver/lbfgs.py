@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from hatvee.errors import every
-from hatvee.solver.levenberg import EPSILON, Verdict
+from hatvee.solver.stopping import EPSILON, Verdict
 
 MEMORY = 12  # steps from which the inverse Hessian is built
 DECAY, PRIOR = 0.9, 0.3  # the weights of an earlier step, and of equal scales, in each coordinate's scale

@@ -8,27 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hatvee.errors import InputError
+from hatvee.solver import stopping, trust_region
+from hatvee.solver.direct import DirectSolver
+from hatvee.solver.interfaces import LinearSolver, Step
+from hatvee.solver.line_search import Trial, search_along, try_step
+from hatvee.solver.probes import Neighbourhood
 from hatvee.solver.secants import Secants
-from hatvee.solver.steps import NormalEquations, Step, dot
+from hatvee.solver.stopping import EPSILON, Verdict
 from hatvee.solver.system import Point, System
 
-EPSILON = float(np.finfo(float).eps)
-FIRST_DAMPING, LEAST_DAMPING, MOST_DAMPING = 1e-6, 1e-12, 1e16
-LENGTHS = (1.0, 0.5, 0.25, 0.125)  # the parts of a step that are tried before another is computed
-ENOUGH = 1e-3  # the part of the promised decrease that a step must achieve
-LATE = 0.1  # after a step that promised less than this part of the cost, secants are worth a try,
-MISS = 0.05  # if it missed its promise by this much
-SETTLED = 0.01  # and after one that promised less than this, so is the old factor
-NUDGE = 1e-3  # how far a coordinate with no slope is moved, to tell a crest from a plain
-FINER = 1e-9  # the least stiffness that the rows resolve, as a part of the least that H does
-
-
-class Verdict(NamedTuple):
-    """Why a solve ended."""
-
-    converged: bool
-    reason: str
+SETTLED = 0.01  # after a step that promised less than this fraction of the cost, H has changed little
 
 
 class Progress(NamedTuple):
@@ -38,207 +27,194 @@ class Progress(NamedTuple):
     verdict: Verdict | None = None
 
 
-class _Move(NamedTuple):
-    point: Point
-    delta: np.ndarray
-    length: float
+def choose_linear_solver(system: System) -> LinearSolver:
+    """The one place that picks a linear solver."""
+    return DirectSolver(system)
 
 
 class LevenbergMarquardt:
-    """One solve. A step that damping has made small never counts as convergence."""
+    """One solve. It ends only after the same trials that a new solve from its last point would begin with."""
 
     def __init__(self, system: System, start: Point, tolerance: float, damping: float = 0.0):
-        self.system, self.point, self.tolerance, self.damping = system, start, tolerance, damping
-        self._equations = NormalEquations(system.structure.matrix(), system.space.fixed)
-        self._secants = Secants()
+        self.point = start
+        self.damping = damping
+        self.system = system
         self._start = start
-        self._promised = math.inf  # by the undamped step from this point, once that has failed
-        self._resume = FIRST_DAMPING  # the damping to take when an undamped step fails
+        self._tolerance = tolerance
+        self._held = system.space.fixed
+        self._solver = choose_linear_solver(system)
+        self._secants = Secants()
         self._settled = False
-        self._refusal = ""
+        self._refusal = ""  # the last that a residual's own code made of a step from this point
+        with np.errstate(all="ignore"):
+            model = self._solver.linearize(start)
+        if model is None:
+            raise system.fault(start)
+        self._model = model
 
     def __iter__(self) -> Iterator[Progress]:
-        if not self._linearize(self.point):
-            raise self.system.fault(self.point)
-        while True:
-            step = self._compute_step()
-            if step and (verdict := self._test_convergence(step)):
-                if self._leave_crest():
-                    yield Progress(self.point)
-                    continue
-                self._take_last(step)
-                break
-            move = step and self._extrapolate(step, self._search_along(step))
-            if step and move and self._advance(step, move):
-                yield Progress(self.point)
-            elif verdict := self._retreat(step):
-                break
-        yield Progress(self.point, verdict)
+        verdict = None
+        while verdict is None:
+            with np.errstate(all="ignore"):  # what is not finite is found by testing for it
+                verdict = self._iterate()
+            yield Progress(self.point, verdict)
 
-    def _linearize(self, point: Point) -> bool:
-        self.system.linearize(point, self._equations.H)
-        return self._equations.refresh()
+    def _iterate(self) -> Verdict | None:
+        """Move to a lower point, or say why the solve is over."""
+        if stopping.is_exact_fit(self.point.cost, self._start.cost):
+            return self._exact_fit()
 
-    def _compute_step(self) -> Step | None:
-        step = self._equations.reuse(self._small()) if self._settled and not self.damping else None
-        step = step or self._equations.solve(self.damping)
-        if step and self.damping and self._promised == math.inf and step.decrease() <= self._small():
-            self._resume, self.damping = self.damping, 0.0  # it may be the damping that keeps the step small
-            self._secants.forget()
-            return self._equations.solve(0.0)
-        return step
-
-    # Stopping
-
-    def _test_convergence(self, step: Step) -> Verdict | None:
-        if self.damping:
+        # While damped steps are worth something, keep to them.
+        if self.damping and self._take_damped_step(self.damping, self._negligible()):
             return None
-        verdict: Verdict | None
-        if step.decrease() <= self._small():
-            verdict = Verdict(True, f"{self._promise(step.decrease())}, within the tolerance {self.tolerance:g}")
-        elif step.decrease() > self._most_rounding():
-            return None
-        else:
-            verdict = _within_rounding(step.decrease(), self._rounding(step))
-        return verdict and (self._test_frozen(step) or verdict)
 
-    def _test_frozen(self, step: Step) -> Verdict | None:
-        """A direction that seems free, yet along which the cost falls, has been lost to rounding."""
-        if not (probe := self._equations.along_frozen()):
-            return None
-        least = max(self._small(), step.decrease(), EPSILON * abs(self._start.cost))
-        move = self._try(probe.delta, 1.0, gain=least + self._noise(probe)) if probe.decrease() > least else None
-        lost = self.point.cost - move.point.cost if move else self._promised_by_rows(probe, least)
-        if not lost > least:
-            return None
-        return Verdict(
-            False,
-            f"stalled: about {lost / abs(self.point.cost or 1):.2g} of the cost, above the tolerance "
-            f"{self.tolerance:g}, lies along directions too soft to resolve beside the stiffest terms; "
-            "loosen those terms' noise",
-        )
+        for step in self._gauss_newton_steps():
+            trial = self._try(step.delta)
+            if verdict := self._test_convergence(step, trial):
+                return self._confirm(verdict, step, trial)
+            if self._take_step(step, trial, damping=0.0):
+                return None
 
-    def _promised_by_rows(self, probe: Step, least: float) -> float:
-        """A stiff term that curves defeats any straight probe. The soft rows still see what H has lost."""
-        if probe.decrease() <= FINER * least:
-            return 0.0
-        slope, curvature = self.system.seen_along(self.point, probe.delta)
-        return min(max(slope, 0.0), probe.slope) ** 2 / (curvature + FINER * probe.curvature)
-
-    def _small(self) -> float:
-        return self.tolerance * abs(self.point.cost)
-
-    def _promise(self, decrease: float) -> str:
-        return f"a Gauss-Newton step promised {abs(decrease / (self.point.cost or 1)):.2g} of the cost"
-
-    def _rounding(self, step: Step) -> float:
-        """About the cost of a change in the last digit of every variable that the step moves so far."""
-        magnitudes = np.maximum(*(self.system.space.magnitudes(point.values) for point in (self._start, self.point)))
-        return dot(self._equations.diagonal, np.minimum(EPSILON * magnitudes, abs(step.delta)) ** 2)
-
-    def _noise(self, step: Step) -> float:
-        """How far that rounding can move the cost (r + rounding)²."""
-        cost = abs(self.point.cost)
-        return 2 * math.sqrt(self._rounding(step) * cost) + 8 * EPSILON * cost
-
-    def _most_rounding(self) -> float:
-        """A quick bound on `_rounding`, which spares most iterations that work."""
-        arrays = [params.ravel() for point in (self._start, self.point) for params in point.values.values()]
-        return EPSILON**2 * sum(dot(a, a) for a in arrays) * float(self._equations.diagonal.sum())
-
-    def _take_last(self, step: Step) -> None:
-        """The step that showed convergence still gains digits. But a start at the optimum stays there."""
-        least = EPSILON + (self.tolerance**1.5 if self.point is self._start else 0.0)
-        if step.decrease() > least * abs(self.point.cost):
-            move = self._extrapolate(step, self._try(step.delta, 1.0, gain=0.0))
-            self.point = move.point if move else self.point
-
-    # Moving
-
-    def _leave_crest(self) -> bool:
-        """A coordinate with no slope at all may sit on a crest, as a range's does at distance 0. Nudge it to see."""
-        if not (flat := (self._equations.diagonal == 0) & ~self.system.space.fixed).any():
-            return False
-        nudge = NUDGE * flat * np.random.default_rng(0).standard_normal(len(flat))
-        gain = 100 * EPSILON * abs(self.point.cost)  # off a crest the cost falls only with the square of the nudge
-        if not (move := self._try(nudge, 1.0, gain) or self._try(-nudge, 1.0, gain)):
-            return False
-        if self._linearize(move.point):  # what is still flat there is unobserved, and stays where it started
-            move = self._try(move.delta * (self._equations.diagonal > 0), 1.0, gain)
-        if not (move and self._linearize(move.point)):
-            self._linearize(self.point)
-            return False
-        self.point, self._settled, self._promised = move.point, False, math.inf
-        self._secants.forget()
-        return True
-
-    def _extrapolate(self, step: Step, move: _Move | None) -> _Move | None:
-        """The better of this move and the one that the secants suggest."""
-        delta = self._secants.improve(self._equations.H.gradient, step.delta)
-        if move is None or delta is None:
-            return move
-        return self._try(delta, 1.0, gain=self.point.cost - move.point.cost) or move
-
-    def _search_along(self, step: Step) -> _Move | None:
-        moves = (self._try(step.delta, length, ENOUGH * step.decrease(length)) for length in LENGTHS)
-        return next(filter(None, moves), None)
-
-    def _try(self, delta: np.ndarray, length: float, gain: float) -> _Move | None:
-        """The move, if it lowers the cost by more than `gain` and no residual's own code refuses it."""
-        delta = delta if length == 1 else length * delta
-        try:
-            with np.errstate(all="ignore"):
-                trial = self.system.evaluate(self.system.space.plus(self.point.values, delta))
-        except InputError as error:
-            self._refusal = f"; a trial step was refused: {error}"
-            return None
-        return _Move(trial, delta, length) if max(gain, 0.0) < self.point.cost - trial.cost < math.inf else None
-
-    def _advance(self, step: Step, move: _Move) -> bool:
-        """Go to the new point, unless its Jacobian is not finite, and learn from how well the model held."""
-        gradient = self._equations.H.gradient.copy()
-        if not self._linearize(move.point):
-            self._linearize(self.point)
-            return False
-        ratio = (self.point.cost - move.point.cost) / step.decrease(move.length)
-        self._settled = step.decrease() < SETTLED * abs(self.point.cost)
-        if step.decrease() < LATE * abs(self.point.cost) and (self._secants or abs(ratio - 1) > MISS):
-            self._secants.remember(gradient, step.delta, move.delta)
-        else:
-            self._secants.forget()
-        self.damping *= 4 if move.length < 1 else 1 if ratio < 0.25 else 0.5 if ratio < 0.75 else 0.1
-        self.damping = self.damping if self.damping >= LEAST_DAMPING else 0.0
-        self.point, self._promised, self._resume = move.point, math.inf, FIRST_DAMPING
-        return True
-
-    def _retreat(self, step: Step | None) -> Verdict | None:
-        """After a step has failed, factorise afresh or raise the damping, or else say why the solve is over."""
-        self._secants.forget()
-        self._settled, cost = False, abs(self.point.cost)
-        if step and not step.fresh:
-            return None
-        if step and not self.damping:
-            self._promised = step.decrease()
-            if verdict := _within_rounding(self._promised, self._noise(step)):
-                return self._test_frozen(step) or verdict
-        self.damping = 10 * self.damping or self._resume
-        if self.damping < MOST_DAMPING and not (step and step.decrease() <= EPSILON * cost):
+        # The Gauss-Newton step has failed. Try all damping, down to steps that rounding would hide.
+        lightest = min(self.damping or math.inf, trust_region.FIRST_DAMPING)
+        if self._take_damped_step(lightest, EPSILON * abs(self.point.cost)):
             return None
         return self._judge_standstill()
 
-    def _judge_standstill(self) -> Verdict:
+    # Steps
+
+    def _gauss_newton_steps(self) -> Iterator[Step]:
+        """A cheap estimate if there is one, and then the exact step."""
+        if self.damping:
+            self._secants.forget()  # they hold damped steps
+        elif self._settled and (estimate := self._solver.estimate(self._held, self._negligible())):
+            yield estimate
+        if exact := self._solver.solve(None, self._held):
+            yield exact
+
+    def _take_damped_step(self, damping: float, least_promise: float) -> bool:
+        """Raise the damping from this value until a step succeeds. False once the steps promise too little."""
+        magnitudes = self.system.space.magnitudes(self.point.values)
+        while damping < trust_region.MOST_DAMPING:
+            shift = trust_region.damping_shift(damping, self._model.diagonal, self.point.cost, magnitudes)
+            if step := self._solver.solve(np.asarray(shift), self._held):
+                if step.decrease() <= least_promise:
+                    break
+                if self._take_step(step, self._try(step.delta), damping):
+                    return True
+            damping = float(trust_region.damping_after_failure(damping))
+        return False
+
+    def _take_step(self, step: Step, whole: Trial, damping: float) -> bool:
+        """Move along a step of this damping, whose `whole` has been tried. Learn how well the model held."""
+        model = self._model
+        if accepted := search_along(self.system, self._solver, model, step, whole):
+            trial = self._improve_by_secants(step, accepted.trial)
+            if self._move_to(trial):
+                promised = step.decrease(accepted.length)
+                self._settled = step.decrease() < SETTLED * abs(model.point.cost)
+                self._secants.record(model, step, trial.delta, trial.gained, promised)
+                self.damping = float(
+                    trust_region.damping_after_success(damping, trial.gained, promised, accepted.length)
+                )
+                return True
+        self._secants.forget()
+        return False
+
+    def _improve_by_secants(self, step: Step, trial: Trial) -> Trial:
+        delta = self._secants.improve(self._model.gradient, step.delta)
+        if delta is None:
+            return trial
+        other = self._try(delta)
+        return other if other.gained > trial.gained else trial
+
+    def _try(self, delta: np.ndarray) -> Trial:
+        trial = try_step(self.system, self.point, delta)
+        self._refusal = trial.refusal or self._refusal
+        return trial
+
+    def _move_to(self, trial: Trial) -> bool:
+        """Go to the trial's point, unless its Jacobian is not finite."""
+        model = self._solver.linearize(trial.point) if trial.point else None
+        if model is None:
+            self._solver.linearize(self.point)
+            return False
+        self._model = model
+        self.point = model.point
+        self._refusal = ""
+        return True
+
+    # Stopping
+
+    def _test_convergence(self, step: Step, trial: Trial) -> Verdict | None:
+        promised = step.decrease()
+        if stopping.within_tolerance(promised, trial.gained, self.point.cost, self._tolerance):
+            return Verdict(True, f"{self._promise(step)}, within the tolerance {self._tolerance:g}")
+        if trial.gained >= promised / 2:  # spares most iterations the estimate of the rounding error
+            return None
+        error = self._neighbourhood().rounding_error(step.delta)
+        if stopping.within_rounding(promised, trial.gained, error):
+            reason = f"a Gauss-Newton step promised {promised:.2g}, within the cost's rounding error {error:.2g}"
+            return Verdict(True, reason)
+        return None
+
+    def _judge_standstill(self) -> Verdict | None:
         """No step lowers the cost. At a minimum where J loses rank, Gauss-Newton promises what is not there."""
-        cost = abs(self.point.cost)
-        if (steepest := self._equations.steepest_decrease()) <= self.tolerance * cost:
-            reason = f"no step lowers the cost, and the gradient promises {steepest / (cost or 1):.2g} of it"
-            return Verdict(True, f"{reason}, within the tolerance {self.tolerance:g}")
-        return _within_rounding(self._promised, EPSILON * abs(self._start.cost)) or Verdict(
-            False,
-            f"stalled: no step lowers the cost, though {self._promise(self._promised)}, "
-            f"above the tolerance {self.tolerance:g}{self._refusal}",
+        step = self._solver.solve(None, self._held)
+        if step is None:
+            return self._stalled("no step lowers the cost, and the Gauss-Newton step is not finite")
+        if self._neighbourhood().has_slope(step):
+            refusal = f"; a trial step was refused: {self._refusal}" if self._refusal else ""
+            return self._stalled(
+                f"no step lowers the cost, though {self._promise(step)}, "
+                f"above the tolerance {self._tolerance:g}{refusal}"
+            )
+        reason = f"no step lowers the cost, and it has no slope within the tolerance {self._tolerance:g}"
+        return self._confirm(Verdict(True, reason), step, None)
+
+    def _confirm(self, verdict: Verdict, step: Step, last: Trial | None) -> Verdict | None:
+        """Look where H is blind before the verdict stands. None if the solve goes on from a lower point."""
+        neighbourhood = self._neighbourhood()
+        if hidden := neighbourhood.hidden_decrease():
+            return self._stalled(
+                f"about {self._fraction(hidden):.2g} of the cost, above the tolerance {self._tolerance:g}, lies along "
+                "directions too soft to resolve beside the stiffest terms; "
+                "loosen those terms' noise, or centre the data"
+            )
+        lower = neighbourhood.leave_plateau() or neighbourhood.leave_saddle()
+        if lower and self._move_to(lower):
+            self.damping = 0.0
+            self._settled = False
+            self._secants.forget()
+            return None
+        if last:
+            self._take_last_step(step, last)
+        return verdict
+
+    def _take_last_step(self, step: Step, trial: Trial) -> None:
+        """A step within the tolerance still gains digits. But a start at the optimum stays there."""
+        least = EPSILON + (self._tolerance**1.5 if self.point is self._start else 0.0)
+        if trial.gained > 0 and least < self._fraction(step.decrease()) <= self._tolerance:
+            self.point = self._improve_by_secants(step, trial).point or self.point
+
+    def _stalled(self, cause: str) -> Verdict:
+        if stopping.is_exact_fit(self.point.cost, self._start.cost, stopping.NEARLY_ZERO_COST):
+            return self._exact_fit()
+        return Verdict(False, f"stalled: {cause}")
+
+    def _exact_fit(self) -> Verdict:
+        return Verdict(
+            True, f"the residuals vanish: the cost fell from {self._start.cost:.2g} to {self.point.cost:.2g}"
         )
 
+    def _neighbourhood(self) -> Neighbourhood:
+        return Neighbourhood(self.system, self._solver, self._model, self._tolerance)
 
-def _within_rounding(decrease: float, rounding: float) -> Verdict | None:
-    reason = f"a Gauss-Newton step promised {decrease:.2g}, within the cost's rounding error {rounding:.2g}"
-    return Verdict(True, reason) if decrease <= rounding < math.inf else None
+    def _negligible(self) -> float:
+        return self._tolerance * abs(self.point.cost)
+
+    def _fraction(self, decrease: float) -> float:
+        return abs(decrease / (self.point.cost or 1.0))
+
+    def _promise(self, step: Step) -> str:
+        return f"a Gauss-Newton step promised {self._fraction(step.decrease()):.2g} of the cost"

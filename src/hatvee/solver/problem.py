@@ -13,8 +13,7 @@ from numpy.typing import ArrayLike
 
 from hatvee.errors import InputError
 from hatvee.groups import Array, Manifold
-from hatvee.solver.graduated import Graduation
-from hatvee.solver.levenberg import LevenbergMarquardt, Verdict
+from hatvee.solver.descent import Descent, descend
 from hatvee.solver.linearization import Linearization
 from hatvee.solver.losses import Graduated
 from hatvee.solver.priors import prior_residual
@@ -26,8 +25,6 @@ from hatvee.solver.terms import Term, bind
 from hatvee.solver.variables import Declaration, Variable, read_value
 from hatvee.sparse import Structure
 from hatvee.uncertainty import Gaussian
-
-_RUNNING = Verdict(False, "the solve is still running")
 
 M = TypeVar("M", bound=Manifold)
 Loss: TypeAlias = Callable[[Array], Array] | Graduated
@@ -147,20 +144,11 @@ class Problem:
             raise InputError(f"the callback is {callback!r:.80}; it must be a function")
         system = self._system()
         point = self._evaluate(initial)
-        method = Graduation if any(rows.bounds is not None for rows in system.rows) else LevenbergMarquardt
-        history = [point.cost]
-        verdict = Verdict(False, f"the iterations reached their limit, max_iterations={max_iterations}")
-        for reached, end in method(system, point, tolerance) if max_iterations else ():
-            if reached is not point:
-                point = reached
-                history.append(point.cost)
-                answer = callback and callback(Solution(system, point, history, end or _RUNNING))
-                if not end and (answer is True or answer is np.True_):
-                    end = Verdict(False, f"the callback stopped the solve at iteration {len(history) - 1}")
-            if end or len(history) > max_iterations:
-                verdict = end or verdict
-                break
-        return Solution(system, point, history, verdict)
+
+        def report(so_far: Descent) -> object:
+            return callback and callback(Solution(system, *so_far))
+
+        return Solution(system, *descend(system, point, max_iterations, tolerance, callback and report))
 
     def cost(self, at: Start | None = None) -> float:
         """The cost at the starting values, or `at` others, which are given as for `solve`."""

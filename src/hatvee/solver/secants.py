@@ -11,9 +11,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hatvee.solver.steps import dot
+from hatvee.solver.interfaces import LinearModel, Step
+from hatvee.solver.krylov import dot
 
-MEMORY = 5
+MEMORY = 5  # steps
+LATE = 0.1  # secants are worth a try after a step that promised less than this fraction of the cost,
+MISS = 0.05  # if it missed its promise by this fraction
+
+
+class _Departure(NamedTuple):
+    """The point that the last step left."""
+
+    gradient: np.ndarray
+    newton: np.ndarray  # -H⁻¹g
+    taken: np.ndarray
 
 
 class _Pair(NamedTuple):
@@ -28,34 +39,42 @@ class Secants:
 
     def __init__(self) -> None:
         self._pairs: deque[_Pair] = deque(maxlen=MEMORY)
-        self._last: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
+        self._departure: _Departure | None = None
 
-    def __len__(self) -> int:
-        return len(self._pairs)
-
-    def remember(self, gradient: np.ndarray, newton: np.ndarray, taken: np.ndarray) -> None:
-        """Note the gradient and the Gauss-Newton step at a point, and the step that left it."""
-        self._last = gradient, newton, taken
+    def record(self, model: LinearModel, step: Step, taken: np.ndarray, gained: float, promised: float) -> None:
+        """Note the move `taken` from the point of this model and step, if convergence looks slow."""
+        missed = abs(gained - promised) > MISS * promised
+        if step.decrease() < LATE * abs(model.point.cost) and (self._pairs or missed):
+            self._departure = _Departure(model.gradient, step.delta, taken)
+        else:
+            self.forget()
 
     def forget(self) -> None:
         self._pairs.clear()
-        self._last = None
+        self._departure = None
 
     def improve(self, gradient: np.ndarray, newton: np.ndarray) -> np.ndarray | None:
-        """A better step than `newton` = -H⁻¹g, by the two-loop recursion, if there is anything to go by."""
-        if self._last:
-            (old_gradient, old_newton, s), self._last = self._last, None
-            if (sy := dot(s, y := gradient - old_gradient)) > 0:
-                self._pairs.append(_Pair(s, y, old_newton - newton, sy))
-            else:
+        """A better step than `newton` = -H⁻¹g, if there is anything to go by."""
+        departure = self._departure
+        self._departure = None
+        if departure:
+            y = gradient - departure.gradient
+            sy = dot(departure.taken, y)
+            if not sy > 0:
                 return 4 * newton  # the cost curves downwards, so a longer step gains more
-        if not self._pairs:
-            return None
-        q, delta, amounts = -gradient, newton.copy(), []
-        for s, y, z, sy in reversed(self._pairs):
-            amounts.append(dot(s, q) / sy)
-            q -= amounts[-1] * y
-            delta -= amounts[-1] * z
-        for (s, y, _, sy), amount in zip(self._pairs, reversed(amounts), strict=True):
-            delta += (amount - dot(y, delta) / sy) * s
+            self._pairs.append(_Pair(departure.taken, y, departure.newton - newton, sy))
+        return self._two_loop_recursion(gradient, newton) if self._pairs else None
+
+    def _two_loop_recursion(self, gradient: np.ndarray, newton: np.ndarray) -> np.ndarray:
+        q = -gradient
+        delta = newton.copy()  # H⁻¹q throughout the first loop
+        alphas = []
+        for pair in reversed(self._pairs):
+            alpha = dot(pair.s, q) / pair.sy
+            q -= alpha * pair.y
+            delta -= alpha * pair.z
+            alphas.append(alpha)
+        for pair, alpha in zip(self._pairs, reversed(alphas), strict=True):
+            beta = dot(pair.y, delta) / pair.sy
+            delta += (alpha - beta) * pair.s
         return delta

@@ -11,11 +11,11 @@ from hatvee import storage
 from hatvee.errors import InputError
 from hatvee.groups.manifold import describe, described
 from hatvee.lazy import lazy
-from hatvee.solver.levenberg import Verdict
 from hatvee.solver.linear_rows import LinearRows
 from hatvee.solver.linearization import Linearization, TermIndex
 from hatvee.solver.rows import Residuals
 from hatvee.solver.space import Space
+from hatvee.solver.stopping import Verdict
 from hatvee.solver.system import Point, System
 from hatvee.solver.terms import Term
 from hatvee.solver.variables import Declaration, Placed, T, Variable, is_declared

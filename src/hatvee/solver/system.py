@@ -13,7 +13,6 @@ from hatvee.solver.rows import Rows
 from hatvee.solver.space import Space, Values
 from hatvee.sparse import Matrix, Pattern, Structure
 
-CLEAR = 1e-3  # a sum above this part of its terms' sizes is more than their rounding
 FALLING = -1e-9  # a weight below this shows a loss that falls, and is no rounding error
 
 
@@ -93,20 +92,6 @@ class System:
                 for part, some in rows.parts():
                     r, J = some.linearized(point.values)
                     H.add_rows(group, rows.widths, J, r, None if weights is None else weights[part], part)
-
-    def seen_along(self, point: Point, delta: np.ndarray) -> tuple[float, float]:
-        """The slope -rᵀJδ of the residuals that clearly change along δ, and the curvature ‖Jδ‖² of all."""
-        padded, slope, curvature = np.append(delta, 0.0), 0.0, 0.0  # fixed variables get the zero
-        for group, (rows, weights) in enumerate(zip(self.rows, point.weights, strict=True)):
-            slots = self.structure.slots(group, [M.dof for M in rows.manifolds])
-            for part, some in rows.parts():
-                r, J = some.linearized(point.values)
-                motion = padded[self.structure.coordinates(self.cliques(some), slots)][:, None]
-                terms = np.where(motion == 0, 0.0, J) * motion
-                change, w = terms.sum(-1), 1.0 if weights is None else weights[part, None]
-                slope -= np.sum(w * r * change, where=abs(change) > CLEAR * abs(terms).sum(-1))
-                curvature += np.sum(w * change**2)
-        return float(slope), float(curvature)
 
     def fault(self, point: Point) -> InputError:
         """Name the first row that is not finite at the start."""

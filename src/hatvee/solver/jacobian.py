@@ -1,0 +1,61 @@
+"""Products with the Jacobian itself, which show what H = JᵀJ cannot. The rows are computed anew, a run at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from hatvee.solver.krylov import dot
+from hatvee.solver.linear_rows import LinearRows
+from hatvee.solver.system import Point, System
+
+CLEAR = 1e-3  # a sum above this fraction of its terms' sizes is more than their rounding
+
+
+class Section(NamedTuple):
+    """The linear model along a direction v."""
+
+    clear_slope: float  # -rᵀJv, over the residuals that v clearly changes
+    curvature: float  # ‖Jv‖²
+
+
+def section(system: System, point: Point, direction: np.ndarray) -> Section:
+    """This keeps the weak terms that rounding erases from H."""
+    padded = np.append(direction, 0.0)  # for wholly fixed variables
+    clear_slope = 0.0
+    curvature = 0.0
+    for rows in _weighted_rows(system, point):
+        terms = rows.J * padded[rows.coordinates][:, None]
+        change = terms.sum(axis=-1)
+        clear = abs(change) > CLEAR * abs(terms).sum(axis=-1)
+        clear_slope -= dot(rows.r, change * clear)
+        curvature += dot(change, change)
+    return Section(clear_slope, curvature)
+
+
+def gradient(system: System, point: Point) -> np.ndarray:
+    """g, with no work on H."""
+    total = np.zeros(len(system.space.fixed))
+    for rows in _weighted_rows(system, point):
+        total += rows.transpose_times(rows.r[:, :, None])[:, 0]
+    return total
+
+
+def bending_force(system: System, point: Point, delta: np.ndarray) -> np.ndarray:
+    """-Jᵀe for the part e = r(x ⊕ δ) - r - Jδ of the residuals that the linear model misses."""
+    moved = point._replace(values=system.space.plus(point.values, delta))  # with the same weights
+    total = np.zeros(len(delta))
+    for here, there in zip(_weighted_rows(system, point), _weighted_rows(system, moved), strict=True):
+        missed = (there.r - here.r)[:, :, None] - here.times(delta[:, None])
+        total -= here.transpose_times(missed)[:, 0]
+    return total
+
+
+def _weighted_rows(system: System, point: Point) -> Iterator[LinearRows]:
+    for rows, weights in zip(system.rows, point.weights, strict=True):
+        for part, some in rows.parts():
+            r, J = some.linearized(point.values)
+            own_weights = None if weights is None else weights[part]
+            yield LinearRows(r, J, own_weights, system.cliques(some), rows.widths, system.space).weighted()

@@ -1,0 +1,172 @@
+"""Checks of a point where the linear model sees no way down. They ask the cost itself what the model cannot tell."""
+
+from __future__ import annotations
+
+import math
+from itertools import pairwise
+
+import numpy as np
+
+from hatvee.solver import jacobian, stopping, trust_region
+from hatvee.solver.interfaces import LinearModel, LinearSolver, Step
+from hatvee.solver.krylov import dot, lanczos, norm
+from hatvee.solver.line_search import Trial, try_step
+from hatvee.solver.system import System
+
+SOFTEST = 1e-22  # the least curvature that J resolves along a direction, as a fraction of that of diag H
+SMALL = 12  # a problem of up to so many coordinates is searched more widely
+IDLE = 1e-6  # a variable has no effect if doubling it changes the residuals by less than this fraction of the cost
+# Lengths, in the units of `Neighbourhood._scales`:
+DIFFERENCE = 1e-5  # for a difference of gradients
+NUDGE = 0.03  # to see whether the cost changes along a free direction
+ESCAPES = 1e-3 * 4.0 ** np.arange(10)  # to leave a saddle
+# Fractions of a variable's magnitude, to leave a plateau. They take it ever nearer to 0.
+RETREATS = np.concatenate([2.0 ** np.arange(-5, 0), 1 - 2.0 ** -np.arange(2, 24)])
+
+
+class Neighbourhood:
+    """The cost around the point of `model`, from which `solver` has just computed the Gauss-Newton step."""
+
+    def __init__(self, system: System, solver: LinearSolver, model: LinearModel, tolerance: float):
+        self._system = system
+        self._point = model.point
+        self._model = model
+        self._solver = solver
+        self._cost = abs(model.point.cost)
+        self._tolerance = tolerance
+
+    def rounding_error(self, delta: np.ndarray) -> float:
+        """How far rounding can move the cost after this step."""
+        magnitudes = self._system.space.magnitudes(self._point.values)
+        last_digits = np.sum(stopping.last_digit_costs(self._model.diagonal, magnitudes, delta))
+        return float(stopping.rounding_error(self._cost, last_digits))
+
+    def has_slope(self, step: Step) -> bool:
+        """Whether the cost is straight on some stretch behind a step that failed, as before a jump or a kink.
+
+        At a minimum it is not. There it curves at once, or rounding makes it flat or ragged.
+        """
+        shortest = self._least_change(step.delta) / (2 * step.slope)
+        lengths = [4.0**-k for k in range(1, 27) if 4.0**-k >= shortest]
+        # Each slope is a multiple of the model's. Rounding that flips many residuals makes a steeper one.
+        slopes = (-self._try(-length * step.delta).gained / (2 * length * step.slope) for length in lengths)
+        return any(abs(longer - shorter) < 0.1 * abs(shorter) and shorter < 2 for longer, shorter in pairwise(slopes))
+
+    def hidden_decrease(self) -> float:
+        """How far the cost can fall along a direction that seems free, only because rounding erased it from H."""
+        direction = self._solver.free_direction(-self._model.gradient)
+        if direction is None:
+            return 0.0
+        slope = -dot(self._model.gradient, direction)
+        least_curvature = SOFTEST * dot(self._model.diagonal * direction, direction)
+        negligible = max(self._tolerance, stopping.EPSILON) * self._cost
+        if not (slope > 0 and slope * slope > negligible * least_curvature):
+            return 0.0
+        section = jacobian.section(self._system, self._point, direction)
+        curvature = section.curvature + least_curvature
+
+        # A stiff term that curves defeats any straight step. Then only the soft rows can show the decrease.
+        clear_slope = min(max(section.clear_slope, 0.0), slope)
+        promised = clear_slope * clear_slope / curvature
+        if promised > self._least_change(clear_slope / curvature * direction):
+            return promised
+
+        # Where the terms of each row cancel, the slope may be mere rounding. Then only a step can show the decrease.
+        length = slope / curvature
+        while negligible < length * slope < math.inf:
+            trial = self._try(length * direction)
+            if self._counts(trial):
+                return trial.gained
+            length /= 16
+        return 0.0
+
+    def leave_plateau(self) -> Trial | None:
+        """A lower point, for a small problem with a variable that has lost its effect, as a huge rate of decay has."""
+        diagonal = self._model.diagonal
+        if len(diagonal) > SMALL:
+            return None
+        magnitudes = self._system.space.magnitudes(self._point.values)
+        idle = ~self._system.space.fixed & (magnitudes > 0) & (diagonal * magnitudes**2 < IDLE * self._cost)
+        trials = (
+            self._try(sign * fraction * direction)
+            for direction in np.diag(magnitudes)[idle]
+            for sign in (1, -1)
+            for fraction in RETREATS
+        )
+        best = max(trials, key=lambda trial: trial.gained, default=None)
+        return best if best and self._counts(best) else None
+
+    def leave_saddle(self) -> Trial | None:
+        """A lower point, along the direction in which the cost curves least.
+
+        H leaves out the residuals' own curvature. That decides along free directions, and beside large residuals.
+        """
+        diagonal = self._model.diagonal
+        movable = ~self._system.space.fixed
+        everywhere = len(diagonal) <= SMALL and bool((movable & (diagonal < 10 * self._cost)).any())
+        flat = movable & (diagonal == 0)
+        if not (everywhere or flat.any() or self._solver.free_direction(diagonal) is not None):
+            return None
+        scales = self._scales()
+
+        def restrict(u: np.ndarray) -> np.ndarray:
+            """Into the directions that are searched. Both vectors are in units of the scales."""
+            if everywhere:
+                return u * movable
+            free = self._solver.free_direction(u / scales)
+            return u * flat if free is None else u * flat + self._cost * free / scales
+
+        start = restrict(np.random.default_rng(0).standard_normal(len(scales)))
+        nudge = self._try(NUDGE * scales * start / norm(start))
+        if not abs(nudge.gained) > self._least_change(nudge.delta):  # a gauge, or variables that nothing observes
+            return None
+
+        def times_hessian(u: np.ndarray) -> np.ndarray | None:
+            point = self._try(DIFFERENCE * scales * u).point
+            if point is None:
+                return None
+            change = movable * scales * (jacobian.gradient(self._system, point) - self._model.gradient)
+            return change / (DIFFERENCE * self._cost) if np.isfinite(change).all() else None
+
+        spectrum = lanczos(times_hessian, start, restrict)
+        if spectrum is None:
+            return None
+        lower = self._lowest_along(scales * spectrum.direction)
+        if lower is None or lower.point is None:
+            return None
+        # What still has no slope there is unobserved, and stays where it started.
+        unobserved = flat & (jacobian.gradient(self._system, lower.point) == 0)
+        trial = self._try(lower.delta * ~unobserved)
+        return trial if self._counts(trial) else None
+
+    def _scales(self) -> np.ndarray:
+        """For each coordinate, the move that changes the residuals by their own size. It is at most its own size."""
+        diagonal = self._model.diagonal
+        sizes = trust_region.sizes(self._system.space.magnitudes(self._point.values))
+        return np.where(diagonal > 0, np.minimum(np.sqrt(self._cost / diagonal), sizes), 1.0)
+
+    def _lowest_along(self, direction: np.ndarray) -> Trial | None:
+        """The best of ever longer steps, forwards or else backwards, until the cost rises. None if none gains."""
+        best = None
+        for signed in direction, -direction:
+            for length in ESCAPES:
+                trial = self._try(length * signed)
+                margin = self._least_change(trial.delta)
+                most = best.gained if best else 0.0
+                if trial.gained < most - margin:
+                    break
+                if trial.gained > most + margin:
+                    best = trial
+            if best:
+                break
+        return best
+
+    def _counts(self, trial: Trial) -> bool:
+        return trial.gained > self._least_change(trial.delta)
+
+    def _least_change(self, delta: np.ndarray) -> float:
+        """The least change of the cost that counts after this step."""
+        return self._tolerance * self._cost + 10 * self.rounding_error(delta)
+
+    def _try(self, delta: np.ndarray) -> Trial:
+        return try_step(self._system, self._point, delta)
