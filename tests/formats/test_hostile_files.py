@@ -54,6 +54,10 @@ def mutants(sample, count):
         yield b"".join(parts)
 
 
+def edge_tags(graph):
+    return sorted(edges.tag for edges in graph.edges for _ in range(len(edges)))
+
+
 def survivors(read, contents):
     """The results of the contents that are read. The others must get a short, printable InputError."""
     for content in contents:
@@ -71,7 +75,7 @@ def test_fuzzed_graphs(read, tmp_path, sample, options):
     assert 20 < len(graphs) < 480
     for graph in graphs:
         write_graph(tmp_path / "out", graph)
-        assert list(map(len, read(tmp_path / "out", **options).edges)) == list(map(len, graph.edges))
+        assert edge_tags(read(tmp_path / "out", **options)) == edge_tags(graph)
 
 
 @pytest.mark.filterwarnings("error")
