@@ -29,10 +29,11 @@ class Simulation(NamedTuple):
 
     def graph(self, start=None, objective="log"):
         """The pose graph, which starts from these poses or else from the odometry."""
-        n, graph = len(self.truth), hv.PoseGraph(type(self.truth), objective)
-        graph.add_poses(
-            np.arange(n), hv.integrate(self.truth[0], self.Z[: n - 1].log(), 1.0) if start is None else start
-        )
+        n = len(self.truth)
+        if start is None:
+            start = hv.integrate(self.truth[0], self.Z[: n - 1].log(), 1.0)
+        graph = hv.PoseGraph(type(self.truth), objective)
+        graph.add_poses(np.arange(n), start)
         graph.add_edges(self.i, self.j, self.Z, sigma=self.sigma, trusted=np.arange(len(self.i)) < n - 1)
         return graph
 
@@ -46,13 +47,15 @@ def simulate(poses=3000, dimension=2, outliers=0.0, translation_noise=0.03, rota
 
     order = np.lexsort(places.T)  # visits to one place are now neighbours, in the order of time
     again = (places[order[1:]] == places[order[:-1]]).all(axis=1) & (rng.random(poses - 1) < 0.5)
-    i, j = np.append(np.arange(poses - 1), order[:-1][again]), np.append(np.arange(1, poses), order[1:][again])
+    i = np.append(np.arange(poses - 1), order[:-1][again])
+    j = np.append(np.arange(1, poses), order[1:][again])
     sigma = np.repeat([translation_noise, rotation_noise], [dimension, group.dof - dimension])
     Z = truth[i].between(truth[j]) + sigma * rng.standard_normal((len(i), group.dof))
 
     false = round(again.sum() * outliers / (1 - outliers))  # each claims that two random poses are at one place
     a = rng.integers(poses - 2, size=false)
-    b, claims = rng.integers(a + 2, poses), group.exp(0.3 * rng.standard_normal((false, group.dof)))
+    b = rng.integers(a + 2, poses)
+    claims = group.exp(0.3 * rng.standard_normal((false, group.dof)))
     return Simulation(truth, np.append(i, a), np.append(j, b), group.concatenate([Z, claims]), sigma, false)
 
 

@@ -151,6 +151,12 @@ def test_the_picture_shows_every_edge(name, data):
     assert not len(result.outliers) or len(lines["rejected"].get_xdata()) == 3 * len(result.outliers)
 
 
+def test_the_picture_of_a_sim3_graph(square, tmp_path):
+    square.write_text("EDGE_SIM3:EXPMAP 0 1 0 0 0 1 1 2 3 1.1\nEDGE_SIM3:EXPMAP 1 2 0 0 0 1 1 0 0 1\n")
+    assert run(square, "--plot", tmp_path / "map.svg").exit_code == 0
+    assert "odometry (2)" in (tmp_path / "map.svg").read_text()
+
+
 def test_the_first_run_says_that_it_compiles(square, tmp_path):
     environment = os.environ | {"HATVEE_CACHE": str(tmp_path / "cache")}
     runs = [

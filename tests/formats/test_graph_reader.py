@@ -167,6 +167,8 @@ def test_refusals(read, lines, message):
         ("VERTEX_SIM3:EXPMAP 0 0 0 0 1 0 0 0 0", "line 1: the scale is 0.0"),
         ("VERTEX_SIM3:EXPMAP 0 0 0 0 1 0 0 0 1\nEDGE_SIM3:EXPMAP 0 1 0 0 0 1 0 0 0", "line 2: .*one layout"),
         ("ODOMETRY 0 1 1 0 0 1e-4 1 0 1e-4 0 1e-4", "line 1: the covariance is not positive definite"),
+        ("VERTEX_SIM3:EXPMAP 0 0 0 0 0 0 0 999 1 1 0 0", "line 1: the logarithm of the scale"),
+        ("VERTEX_XY 1 0 0\nEDGE_PRIOR_XY 1 0 0 1 0 1\n", "no edges or vertices that name a pose"),
         ("ODOMETRY 0 1 1 0 0 1e200 0 0 1 0 1", "line 1: the information overflows"),
         ("".join(f"word{chr(97 + k)} 1\n" for k in range(20)), "line 1: .*does not look like a g2o"),
         (f"{EDGE3D}EDGE_SE3_PRIOR 0 3 0 0 0 0 0 0 1", "line 2: the edge names parameter 3"),

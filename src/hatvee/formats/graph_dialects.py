@@ -16,6 +16,7 @@ from hatvee.weights import NEGLIGIBLE, clean_information, eigenvalues_exceed
 
 FORMATS = ("g2o", "toro", "isam", "g2opy")
 
+LARGEST_LOG_SCALE = 300  # the square of the scale is then still a float64
 FROM_TORO_ORDER = [0, 1, 4, 2, 5, 3]  # xx xy yy θθ xθ yθ to xx xy xθ yy yθ θθ
 
 
@@ -138,7 +139,7 @@ def _g2o_kind(kind: Kind) -> Kind:
 
 
 def _check_values(path: FilePath, table: Table) -> None:
-    """Normalise the quaternions in place, and refuse a zero one or a scale that is not positive."""
+    """Normalise the quaternions in place, and refuse a zero one or an impossible scale."""
     fields = table.kind.fields.split()
     if "qx" in fields:
         start = fields.index("qx")
@@ -154,6 +155,11 @@ def _check_values(path: FilePath, table: Table) -> None:
         scales = table.values[:, fields.index("s")]
         if (scales <= 0).any():
             raise refusal(path, table.lines[scales.argmin()], f"the scale is {scales.min()}, and must be positive")
+    if "σ" in fields:
+        sizes = np.abs(table.values[:, fields.index("σ")])
+        if (sizes > LARGEST_LOG_SCALE).any():
+            cause = f"the logarithm of the scale must lie within ±{LARGEST_LOG_SCALE}"
+            raise refusal(path, table.lines[sizes.argmax()], cause)
 
 
 def _refuse_g2o_order(path: FilePath, table: Table, information: np.ndarray) -> None:

@@ -55,8 +55,9 @@ def read_graph(
     ignored = {ignore} if isinstance(ignore, str) else set(ignore)
     _check_options(format, ignored)
     scan = scan_graph(path, ignored, _bears_on_poses if poses_only else None)
-    if all(table.kind.role == "offset" for table in scan.tables):
-        raise refusal(path, None, "there are no vertices of poses" if poses_only else "there are no edges or vertices")
+    if not any("pose" in table.kind.slots for table in scan.tables):
+        missing = "vertices of poses" if poses_only else "edges or vertices that name a pose"
+        raise refusal(path, None, f"there are no {missing}")
 
     choose_readings(path, scan.tables, format)
     notes = _notes_on(scan, ignored)

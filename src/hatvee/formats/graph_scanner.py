@@ -120,7 +120,7 @@ def scan_graph(path: FilePath, ignore: set[str], wanted: Callable[[str], bool] |
         scan.tables.append(concatenated(pieces.pop(kind)))  # popped, so that the pieces are freed on the way
     scan.fixed = np.concatenate(fixed)
     scan.fix_lines = np.concatenate(fix_lines)
-    scan.unread.sort(key=lambda line: (line.number, line.tag == "#"))
+    scan.unread.sort()
     return scan
 
 

@@ -58,11 +58,12 @@ def _is_from_g2opy(path: FilePath, file: GraphFile, format: str | None) -> bool:
     Vi = V[ids.searchsorted(edges.ids[testable, 0])]
     Vj = V[ids.searchsorted(edges.ids[testable, 1])]
 
-    rounding = 1e-9 * (1 + np.linalg.norm(Vi.translation, axis=1))
-    misfit_g2o = np.linalg.norm(Vi.between(Vj) - M[testable], axis=1) + rounding
-    misfit_g2opy = np.linalg.norm(Vj @ Vi.inverse() - M[testable], axis=1) + rounding
-    votes_g2o = np.count_nonzero(2 * misfit_g2o < misfit_g2opy)
-    votes_g2opy = np.count_nonzero(2 * misfit_g2opy < misfit_g2o)
+    # An edge votes for a reading that it fits at least twice as well as the other.
+    rounding = 1e-9 * (1 + abs(Vi.translation).max(axis=1))
+    misfit_g2o = abs(Vi.between(Vj) - M[testable]).max(axis=1) + rounding
+    misfit_g2opy = abs(Vj @ Vi.inverse() - M[testable]).max(axis=1) + rounding
+    votes_g2o = np.count_nonzero(misfit_g2o < misfit_g2opy / 2)
+    votes_g2opy = np.count_nonzero(misfit_g2opy < misfit_g2o / 2)
 
     says_nothing = (file.poses.values == file.poses.values[:1]).all()  # vertices that are missing, or all alike
     order_matters = len(edges) > 1 and edges.values[:, 3:6].any()  # translations alone commute
