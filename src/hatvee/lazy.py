@@ -15,9 +15,10 @@ class lazy(Generic[T]):
     """
 
     def __init__(self, function: Callable[[Any], T]):
-        self.function, self.__doc__ = function, function.__doc__
+        self.function = function
+        self.__doc__ = function.__doc__
 
-    def __get__(self, instance: Any, owner: Any = None) -> T:
+    def __get__(self, instance: object, owner: type | None = None) -> T:
         if instance is None:
             return self  # type: ignore[return-value]
         value: T = instance.__dict__.setdefault(self.function.__name__, self.function(instance))

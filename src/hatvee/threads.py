@@ -31,15 +31,17 @@ def _allowed() -> int:
 
 
 def run(tasks: Sequence[Callable[[], T]]) -> list[T]:
-    """Run the tasks side by side and return their results. None is still running when this returns.
+    """Run the tasks side by side and return their results. After an error or Ctrl-C it waits for those that run.
 
     The caller runs the first task, and any other that no worker has begun, so a task must not wait for one
-    that may not have started.
+    that may not have started. A second Ctrl-C ends the waiting, so a task must hold the arrays that it writes to.
     """
     if count(most=len(tasks)) == 1:
         return [task() for task in tasks]
-    futures = [_pool().submit(task) for task in tasks[1:]]
+    futures = []
     try:
+        for task in tasks[1:]:
+            futures.append(_pool().submit(task))
         results = [task() for task in tasks[:1]]
         for task, future in zip(tasks[1:], futures, strict=True):
             results.append(task() if future.cancel() else future.result())
@@ -47,7 +49,7 @@ def run(tasks: Sequence[Callable[[], T]]) -> list[T]:
     finally:
         for future in futures:
             if not future.cancel():
-                future.exception()  # waits: after an error or Ctrl-C it may still write to its buffers
+                future.exception()  # waits for it
 
 
 @cache

@@ -11,6 +11,4 @@ function beside each kernel gives it buffers of the right size.
 from hatvee.native.kernels.calling import Flat, kernel
 from hatvee.native.kernels.language import Constant, Pointer, inline
 
-__all__ = ["Constant", "Flat", "Pointer", "inline", "kernel", "step"]
-
-step = inline
+__all__ = ["Constant", "Flat", "Pointer", "inline", "kernel"]
