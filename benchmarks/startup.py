@@ -71,12 +71,13 @@ def first_call():
         yield Row(f"SE3 residual and both Jacobians, {name}", min(times), "limit", 0.5)
 
 
-def first_run(name="sphere2500"):
-    with tempfile.TemporaryDirectory() as folder:
-        call = command(name, folder, HATVEE_CACHE=f"{folder}/kernels")
-        seconds, result = call.once()
-        agree(f"{name}, the first run", call.answer(result), graphs.optimum(name, "log"), graphs.SAME_COST)
-    yield Row(f"`hatvee solve` on {name}", seconds, "limit", 20)
+def first_run():
+    for name in "intel", "sphere2500":
+        with tempfile.TemporaryDirectory() as folder:
+            call = command(name, folder, HATVEE_CACHE=f"{folder}/kernels")
+            seconds, result = call.once()
+            agree(f"{name}, the first run", call.answer(result), graphs.optimum(name, "log"), graphs.SAME_COST)
+        yield Row(f"`hatvee solve` on {name}", seconds, "limit", 5)
 
 
 TABLES = [

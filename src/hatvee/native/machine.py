@@ -54,6 +54,7 @@ _lock = threading.RLock()
 _linked: dict[str, llvm.ResourceTracker] = {}
 _in_use: WeakValueDictionary[str, Library] = WeakValueDictionary()
 _serial_numbers = itertools.count()
+_open_contexts: list[llvm.ContextRef] = []  # after Ctrl-C one stays here, since freeing it before its module crashes
 
 memory.keep_freed_pages()
 if hasattr(os, "register_at_fork"):
@@ -103,13 +104,17 @@ def _unload_unused() -> None:
 
 
 def _compile(source: str, optimize: bool) -> bytes:
-    with _lock, llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
-        module.triple = llvm.get_process_triple()
-        module.data_layout = str(_target().target_data)
-        if optimize:
-            module.verify()
-            _optimize(module)
-        code: bytes = _target().emit_object(module)
+    with _lock:
+        context = llvm.create_context()  # a shared one would keep every constant that it has met
+        _open_contexts.append(context)
+        with llvm.parse_assembly(source, context) as module:
+            module.triple = llvm.get_process_triple()
+            module.data_layout = str(_target().target_data)
+            if optimize:
+                module.verify()
+                _optimize(module)
+            code: bytes = _target().emit_object(module)
+        _open_contexts.pop().close()
     return code
 
 

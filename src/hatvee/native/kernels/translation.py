@@ -10,7 +10,8 @@ The part of Python that a kernel may use:
 - numbers and tuples from its module, which are compiled in.
 
 Anything else raises a `TypeError` with its file and line. A variable must be assigned on every path to where it is
-read. What is known while compiling is worked out then, and the side of an `if` that cannot run is not even read.
+read. What is known while compiling is worked out then: the side of an `if` that cannot run is not even read, and a
+short `for` with constant bounds is written out turn by turn.
 
 The results are Python's, with these differences:
 
@@ -39,6 +40,7 @@ from hatvee.native.kernels.language import inline, operation
 from hatvee.native.kernels.terms import FUNCTIONS, OPERATORS, Term, apply, describe, number_type
 
 _RESULT = "(result)"  # a variable that no Python can name
+_MOST_UNROLLED = 9  # turns of a loop with constant bounds; unrolled, it can keep a small matrix in registers
 
 
 def expand(code: ir.Function, function: inline, /, *args: Term, **keywords: Term) -> Term:
@@ -182,6 +184,8 @@ class _Body:
         start = bounds[0] if len(bounds) > 1 else 0
         stop = bounds[1] if len(bounds) > 1 else bounds[0]
         stride = bounds[2] if len(bounds) > 2 else 1
+        if all(isinstance(bound, int) for bound in bounds) and len(range(start, stop, stride)) <= _MOST_UNROLLED:
+            return self._unrolled(node, range(start, stop, stride))
         counter = f"(counter {len(self._loops)})"
         self.variables[counter] = self.code.convert(start, ir.INT)
 
@@ -200,6 +204,22 @@ class _Body:
             return self._block([self._here()], node.body)
 
         return self._loop([counter, *_assigned(node)], turn)
+
+    def _unrolled(self, node: ast.For, numbers: range) -> list[Path]:
+        """Write each turn by itself, so that its number is known in it."""
+        paths = [self._here()]
+        leaving = []
+        for number in numbers:
+            if not paths:
+                break
+            self.variables = join(self.code, paths)
+            self._assign(node.target, number)
+            self._loops.append(_Loop())
+            paths = self._block([self._here()], node.body)
+            turn = self._loops.pop()
+            paths += turn.continuing
+            leaving += turn.leaving
+        return paths + leaving
 
     def _loop(self, assigned: list[str], turn: Callable[[_Loop], list[Path]]) -> list[Path]:
         """Write a loop. If a turn widens the type of a variable, discard what was written and write it again."""
