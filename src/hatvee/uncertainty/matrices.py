@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import wraps
-from typing import Any
 
 import numpy as np
 
+from hatvee import weights
 from hatvee.calculus import Matrix, jit
 from hatvee.errors import InputError, every, require
-from hatvee.expr import Shape, Traced
+from hatvee.expr import Shape, Traced, constant
 from hatvee.groups import Array
 from hatvee.groups.manifold import array
 from hatvee.groups.stacks import transposed
-from hatvee.runtime import step
+from hatvee.runtime import namespace, step
 
 UNROLLED = 21  # the side of the largest matrix that is factorised in a kernel; LAPACK takes the rest
-ROUNDING = 1e-5  # of a correlation: a covariance may have been printed, or held in float32
-_RULES = ("every number must be finite", "it must be symmetric", "it must be positive semidefinite")
+
+OfMatrix = Callable[[Array], Array]
 
 
 def symmetric(A: Matrix) -> Array:
     """The lower triangle and its mirror image. A kernel never computes the upper one."""
-    return np.tril(A) + transposed(np.tril(A, -1))
+    xp = np if type(A) is Traced else namespace(A)
+    return xp.tril(A) + transposed(xp.tril(A, -1))
 
 
 @jit
@@ -32,47 +32,66 @@ def congruence(J: Matrix, C: Matrix) -> Array:
     return symmetric(J @ C @ J.T)
 
 
-def _by_size(shape: Callable[[int], Shape]) -> Callable[[Callable[..., Array]], Callable[[Array], Array]]:
-    """Compile the function below for a small matrix. A large one would be slow to compile, and goes to NumPy whole."""
+def _by_size(small: OfMatrix, large: OfMatrix, shape: Shape | None = None) -> OfMatrix:
+    """Compile `small`, which is written for one matrix. Where that would be slow, `large` takes the whole batch.
 
-    def decorate(function: Callable[..., Array]) -> Callable[[Array], Array]:
-        compiled = jit(function)
+    `shape` is that of one result, if it differs from the matrix's.
+    """
 
-        @wraps(function)
-        def call(C: Matrix) -> Array:
-            n = C.shape[-1]
-            if n <= UNROLLED:
-                return compiled(C)
-            with np.errstate(all="ignore"):
-                return step(function, shape(n), C) if type(C) is Traced else function(C)
+    @jit
+    def compiled(C: Matrix) -> Array:
+        return small(C)
 
-        return call
+    def call(C: Matrix) -> Array:
+        n = C.shape[-1]
+        if n <= UNROLLED:
+            return compiled(C)
+        if type(C) is Traced:
+            return step(large, shape or (n, n), C)
+        return large(C)
 
-    return decorate
+    return call
 
 
-@_by_size(lambda n: (n, n))
-def cholesky(C: Matrix) -> Array:
-    """L with L Lᵀ = C. It is `regular` if C is positive definite."""
+def _lapack_cholesky(C: np.ndarray) -> np.ndarray:
     try:
         return np.linalg.cholesky(C)
-    except np.linalg.LinAlgError:  # LAPACK's, which does not say where in the batch
-        return np.full_like(C, np.nan) if C.ndim == 2 else np.stack([cholesky(part) for part in C])
+    except np.linalg.LinAlgError:  # which does not say where in the batch
+        return np.full_like(C, np.nan) if C.ndim == 2 else np.stack([_lapack_cholesky(part) for part in C])
 
 
-@_by_size(lambda n: (n, n))
-def whitener(C: Matrix) -> Array:
-    """W = L⁻¹, so that WᵀW = C⁻¹. It is `regular` if C is positive definite by more than its rounding."""
-    L = cholesky(C)
-    I = np.eye(C.shape[-1], dtype=np.float32)
-    definite = np.all(_diagonal(C) + _diagonal(L) ** 2 / 16 > _diagonal(C), -1)[..., None, None]
-    if type(C) is not Traced:
-        return np.linalg.inv(np.where(definite, L, I)) * definite
+def _is_definite(C: Array, L: Array) -> Array:
+    """Whether each pivot is more than the rounding of its variance, in either precision."""
+    return np.all(_diagonal(C) + _diagonal(L) ** 2 / 16 > _diagonal(C), -1)
+
+
+def _substituted_whitener(C: Array) -> Array:
+    L = np.linalg.cholesky(C)
+    pivots = list(_diagonal(L))
+    pivots[-1] = np.where(_is_definite(C, L), pivots[-1], np.nan)
     rows: list[Array] = []
-    for i, unit in enumerate(I):
-        pivot = L[i, i] if i < len(I) - 1 else np.where(definite[0, 0], L[i, i], np.nan)
-        rows.append((unit - L[i, :i] @ np.stack(rows) if i else unit) * (1 / pivot))
+    for i, unit in enumerate(constant(np.eye(len(C)))):
+        rest = unit - L[i, :i] @ np.stack(rows) if rows else unit
+        rows.append(rest * (1 / pivots[i]))
     return np.stack(rows)
+
+
+def _lapack_whitener(C: np.ndarray) -> np.ndarray:
+    L = _lapack_cholesky(C)
+    definite = _is_definite(C, L)[..., None, None]
+    return np.linalg.inv(np.where(definite, L, np.eye(C.shape[-1], dtype=np.float32))) * definite
+
+
+cholesky = _by_size(np.linalg.cholesky, _lapack_cholesky)
+"""L with L Lᵀ = C. It is `regular` if C is positive definite."""
+
+whitener = _by_size(_substituted_whitener, _lapack_whitener)
+"""W = L⁻¹, so that WᵀW = C⁻¹. It is `regular` if C is positive definite by more than its rounding."""
+
+conditions = _by_size(weights.conditions, weights.batch_conditions, (len(weights.RULES),))
+"""Whether C meets each of the rules for a covariance."""
+
+_symmetric = _by_size(symmetric, symmetric)
 
 
 def regular(factor: Array) -> Array:
@@ -103,35 +122,20 @@ def as_matrix(C: Array, n: int) -> Array:
     return np.diag(np.broadcast_to(C, (n,)))
 
 
-@_by_size(lambda n: (len(_RULES),))
-def conditions(C: Matrix) -> Array:
-    """Whether C meets each of `_RULES`."""
-    variances = abs(_diagonal(C))
-    slack = (ROUNDING * (variances + 1e-9 * np.sum(variances, -1, keepdims=True)) + 1e-30)[..., None]
-    finite = np.isfinite(C)
-    mirrored = np.triu((C - transposed(C)) ** 2 - slack * transposed(slack), 1) <= 0
-    semidefinite = regular(cholesky(C + slack * np.eye(C.shape[-1])))
-    return np.stack([np.all(finite, (-2, -1)), np.all(mirrored, (-2, -1)), semidefinite], -1)
-
-
-_symmetric = _by_size(lambda n: (n, n))(symmetric)
-
-
-def check_shape(shape: tuple[int, ...], n: int, name: str) -> None:
+def check_shape(shape: Shape, n: int, name: str) -> None:
     if shape and shape[-2:] != (n, n):
-        raise InputError(
-            f"{name} has shape {shape}; it must be one variance, or end in ({n}, {n})"
-            + "; for a variance in each coordinate, pass np.diag(variances)" * (shape == (n,))
-        )
+        advice = "; for a variance in each coordinate, pass np.diag(variances)" if shape == (n,) else ""
+        raise InputError(f"{name} has shape {shape}; it must be one variance, or end in ({n}, {n}){advice}")
 
 
-def covariance(value: Any, n: int, name: str) -> Array:
+def covariance(value: Array, n: int, name: str) -> Array:
     """A checked, exactly symmetric copy of a user's covariances of side n."""
     given = array(value, name)
     check_shape(tuple(given.shape), n, name)
     given = as_matrix(given, n)
-    holds = conditions(given)
-    if type(holds) is np.ndarray and not every(holds > 0):
-        for k, rule in enumerate(_RULES):
-            require(holds[..., k] > 0, given, name, rule)
+    if type(given) is np.ndarray:  # only NumPy's numbers can be looked at
+        holds = conditions(given) > 0
+        if not every(holds):
+            for k, rule in enumerate(weights.RULES):
+                require(holds[..., k], given, name, rule)
     return _symmetric(given)
