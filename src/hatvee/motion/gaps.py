@@ -25,7 +25,7 @@ def gap_variances(times: np.ndarray, readings: np.ndarray, begin: float, end: fl
 
     `readings` has shape (n, 6), with the gyroscope's first. Only the gaps between `begin` and `end` are covered.
     """
-    steps = np.diff(times)
+    steps = times[1:] - times[:-1]
     if not len(steps) or steps.max() <= _LATE * steps.min():
         return None
     usual, longest = _usual_and_longest(steps[steps > 0])

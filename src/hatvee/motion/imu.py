@@ -14,7 +14,7 @@ import numpy as np
 
 from hatvee import storage
 from hatvee.calculus import Matrix, Scalar, Vector
-from hatvee.errors import InputError
+from hatvee.errors import InputError, every
 from hatvee.groups import SE23, Manifold
 from hatvee.groups.access import formula_on, raw_params, require_element
 from hatvee.groups.manifold import Array
@@ -156,20 +156,23 @@ def preintegrate(
     array([0.333, 0.667])
     """
     times = ordered_seconds(times, "times", strict=False)
-    at = ordered_seconds(times[[0, -1]] if at is None else at, "at", strict=True)
-    require_inside(at, times.item(0), times.item(-1), "preintegrate")
+    first, last = times.item(0), times.item(-1)
+    at = ordered_seconds(np.array([first, last]) if at is None else at, "at", strict=True)
+    if at[0] < first or at[-1] > last:
+        require_inside(at, first, last, "preintegrate")
     if len(at) < 2:
         raise InputError(f"at is {at}; it must hold at least the two ends of one interval")
 
     gyro = _shaped(gyro, "gyro", (len(times), 3))
     accel = _shaped(accel, "accel", (len(times), 3))
-    samples = np.column_stack([times, gyro, accel])
+    samples = np.concatenate([times[:, None], gyro, accel], axis=1)
     biases = np.zeros((len(at) - 1, 6))
     if bias is not None:
         biases[:] = _shaped(_vectors(bias), "bias", (6,), biases.shape)
 
-    densities = np.concatenate([_density(gyro_density, "gyro_density"), _density(accel_density, "accel_density")])
-    variances = densities**2
+    variances = np.empty(6)
+    variances[:3] = _density(gyro_density, "gyro_density") ** 2
+    variances[3:] = _density(accel_density, "accel_density") ** 2
     of_gaps = gap_variances(times, samples[:, 1:], at[0], at[-1])
     if of_gaps is not None:
         variances = variances + of_gaps
@@ -196,6 +199,6 @@ def _shaped(value: Array, name: str, *shapes: tuple[int, ...]) -> np.ndarray:
 
 def _density(value: Array, name: str) -> np.ndarray:
     density = _shaped(value, name, (), (3,))
-    if density.min() < 0:
+    if not every(density >= 0):
         raise InputError(f"{name} is {density}; it must not be negative")
-    return np.full(3, density)
+    return density

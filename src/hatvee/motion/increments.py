@@ -37,29 +37,39 @@ def increments(samples: np.ndarray, variances: np.ndarray, at: np.ndarray, bias:
     A row of `samples` is a time, the gyroscope's reading and the accelerometer's. `variances` are the squared
     densities of their noise, of shape (6,), or (n, 6) with a row for each sample.
     """
+    intervals = np.concatenate([at[:-1, None], at[1:, None], bias], axis=1)
     inner_times = samples[1:-1, 0]
     first_samples = inner_times.searchsorted(at[:-1], "right")
     last_samples = inner_times.searchsorted(at[1:])
+
+    if len(intervals) == 1:  # the call that an online estimator makes at each step, with no intervals to tell apart
+        starts = np.arange(first_samples[0], last_samples[0] + 1, BLOCK)
+        running, sums = _blocks(samples, variances, starts, BLOCK, intervals[0])
+        return Increments(*_finish.call(running[-1:], sums.sum(axis=0), intervals))
+
     size = 1 if np.array_equal(first_samples, last_samples) else BLOCK  # padding would quadruple the work
-
     counts = (last_samples - first_samples) // size + 1  # of each interval's blocks
-    ends = np.cumsum(counts)
+    ends = counts.cumsum()
     first_blocks = ends - counts
-    starts = np.repeat(first_samples - size * first_blocks, counts) + size * np.arange(ends[-1])
-    index = starts[:, None] + np.arange(size + 1)  # the time of the next sample ends a block
+    starts = (first_samples - size * first_blocks).repeat(counts) + size * np.arange(ends[-1])
+    running, sums = _blocks(samples, variances, starts, size, intervals.repeat(counts, axis=0))
+    return Increments(*_finish.call(running[ends], np.add.reduceat(sums, first_blocks), intervals))
 
-    intervals = np.column_stack([at[:-1], at[1:], bias])
+
+def _blocks(
+    samples: np.ndarray, variances: np.ndarray, starts: np.ndarray, size: int, intervals: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The running increments and the `_block_sums` of the blocks of `size` samples that begin at `starts`."""
+    index = starts[:, None] + np.arange(size + 1)  # the time of the next sample ends a block
     blocks = samples.take(index, axis=0, mode="clip")
-    block_intervals = intervals.repeat(counts, axis=0)
     if variances.ndim == 1:
-        block_variances = np.tile(variances, (size, 1))
+        block_variances = variances[None].repeat(size, axis=0)
     else:
         block_variances = variances.take(index[:, :-1], axis=0, mode="clip")
 
     block_increment, block_sums = _kernels(size)
-    running = _scan(_NOTHING, block_increment.call(blocks, block_intervals))
-    sums = block_sums.call(running[:-1], blocks, block_intervals, block_variances)
-    return Increments(*_finish.call(running[ends], np.add.reduceat(sums, first_blocks), intervals))
+    running = _scan(_NOTHING, block_increment.call(blocks, intervals))
+    return running, block_sums.call(running[:-1], blocks, intervals, block_variances)
 
 
 @cache

@@ -12,7 +12,7 @@ from itertools import accumulate
 import numpy as np
 
 from hatvee.groups.manifold import Array
-from hatvee.runtime import Formula, as_array, namespace
+from hatvee.runtime import Formula, as_array
 
 NUMBERS = 128  # in a block: longer ones make fewer levels, and take longer to compile
 
@@ -46,6 +46,5 @@ class Scan:
 
 def _padded(items: Array, length: int) -> Array:
     """The items, filled up to this length with the first ones again. The products of those will be dropped."""
-    count = items.shape[-2]
-    extra = np.arange(length - count) % count
-    return namespace(items).concatenate([items, items[..., extra, :]], -2)
+    index = np.arange(length) % items.shape[-2]
+    return items.take(index, -2) if type(items) is np.ndarray else items[..., index, :]
