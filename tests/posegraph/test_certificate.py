@@ -1,11 +1,11 @@
+import pickle
+
 import numpy as np
 import pytest
 
 import hatvee as hv
 from examples.make_graph import simulate
 from hatvee import SE2, SE3, SO2, SO3
-from hatvee.posegraph.certificate import climb
-from hatvee.posegraph.network import State
 
 
 def twisted_ring(group, n=20):
@@ -16,17 +16,30 @@ def twisted_ring(group, n=20):
 
 
 @pytest.mark.parametrize("group", [SO2, SE2, SE3])
-def test_a_local_minimum_is_not_certified_and_the_staircase_leaves_it(group):
+def test_a_local_minimum_is_not_certified(group):
     graph, twisted = twisted_ring(group)
     best, proof = graph.solve(certify=True), graph.certify(twisted)
     assert best.certificate.certified
     assert graph.certify(best.poses).certified
     assert not proof.certified
     assert proof.lower_bound <= best.cost < proof.cost / 100
-    found, climbed = climb(graph._network(), State(twisted, best.landmarks))
-    assert climbed
-    assert found.certified
-    assert found.cost == pytest.approx(best.cost, rel=1e-6)
+
+
+def test_the_staircase_leaves_a_local_minimum():
+    """The guess closes a loop of this graph the wrong way round, and `initial=` tries no other start."""
+    graph = simulate(250, rotation_noise=0.35, seed=0).graph(objective="chordal")
+    local = graph.solve(initial=graph.solve(max_iterations=0))
+    climbed = graph.solve(initial=local, certify=True)
+    assert local.converged
+    assert climbed.certificate.lower_bound <= climbed.cost < 0.99 * local.cost
+    assert climbed.cost <= graph.solve().cost * (1 + 1e-6)
+
+
+def test_a_certificate_pickles():
+    proof = twisted_ring(SE2)[0].solve(certify=True).certificate
+    again = pickle.loads(pickle.dumps(proof))
+    assert (repr(again), again.reason) == (repr(proof), proof.reason)
+    assert again.poses.approx_equal(proof.poses).all()
 
 
 @pytest.mark.parametrize("group", [SO2, SO3, hv.SO(4), SE2, SE3])

@@ -83,19 +83,58 @@ def test_false_closures(data, name, edges, poses, share):
     assert np.count_nonzero(result.outliers < edges) <= 0.01 * (edges - poses + 1)
 
 
+def planar_edges(path):
+    """The odometry and the closures of a file, each as rows of i, j, x, y, angle and the information's triangle."""
+    rows = np.array([line.split()[1:] for line in path.read_text().splitlines() if line.startswith("EDGE")], float)
+    is_odometry = abs(rows[:, 0] - rows[:, 1]) == 1
+    return rows[is_odometry], rows[~is_odometry]
+
+
+def false_closures(rng, count, poses, like):
+    """Each claims that two random poses nearly coincide, with the information of a true closure."""
+    ends = rng.integers(0, poses, (count, 2))
+    ends = ends[abs(ends[:, 0] - ends[:, 1]) > 1]
+    return np.hstack([ends, rng.normal(0, [0.3, 0.3, 0.17], (len(ends), 3)), rng.choice(like, len(ends))[:, 5:]])
+
+
+def mistakes(odometry, true, false, scale=1.0):
+    """How many false closures a robust solve keeps, and how many true ones it loses."""
+    graph = hv.PoseGraph(hv.SE2, "g2o")
+    for rows in odometry, true, false:
+        W = scale * rows[:, 5:][:, [[0, 1, 2], [1, 3, 4], [2, 4, 5]]]
+        Z = hv.SE2.from_xyangle(rows[:, 2:5])
+        graph.add_edges(*rows[:, :2].T.astype(int), Z, information=W, trusted=rows is odometry)
+    was_false = graph.solve(robust=True).outliers >= len(odometry) + len(true)
+    return len(false) - was_false.sum(), (~was_false).sum()
+
+
 def test_four_false_closures_for_each_true_one(data):
     """A false edge that gets in first bends the map to fit itself, and must not be believed for that."""
+    odometry, closures = planar_edges(data / "pose_graphs" / "CSAIL.g2o")
     for rng in map(np.random.default_rng, range(8)):
-        graph = hv.PoseGraph.read(data / "pose_graphs" / "CSAIL.g2o")
-        edges, n = graph._read[0], len(graph._ids["pose"].sorted)
-        closures = edges.information[~edges.trusted]
-        i, j = rng.integers(0, n, (2, 4 * len(closures)))
-        i, j = i[apart := abs(i - j) > 1], j[apart]
-        Z = hv.SE2.from_xyangle(rng.normal(0, [0.3, 0.3, 0.17], (len(i), 3)))
-        graph.add_edges(i, j, Z, information=rng.choice(closures, len(i)))
-        false = graph.solve(robust=True).outliers >= len(edges.ids)
-        assert false.sum() >= 0.98 * len(i)
-        assert (~false).sum() <= 0.01 * len(closures)
+        false = false_closures(rng, 4 * len(closures), len(odometry) + 1, closures)
+        kept, lost = mistakes(odometry, closures, false)
+        assert kept <= 0.02 * len(false)
+        assert lost <= 0.01 * len(closures)
+
+
+@pytest.mark.parametrize("true", [0, 1, 2, 3])
+@pytest.mark.parametrize("false", [5, 12, 30])
+def test_a_drive_with_hardly_a_true_closure(data, true, false):
+    (odometry, closures), rng = (
+        planar_edges(data / "pose_graphs" / "kitti_05.g2o"),
+        np.random.default_rng([true, false]),
+    )
+    chosen = rng.choice(closures, true, replace=False)
+    assert mistakes(odometry, chosen, false_closures(rng, false, len(odometry) + 1, closures)) == (0, 0)
+
+
+@pytest.mark.parametrize("scale", [1e-4, 1e4])
+@pytest.mark.parametrize(("true", "false"), [(6, 0), (10, 5), (15, 60)])
+def test_a_few_closures_that_agree_correct_the_stated_noise(data, rng, scale, true, false):
+    odometry, closures = planar_edges(data / "pose_graphs" / "kitti_05.g2o")
+    chosen = rng.choice(closures, true, replace=False)
+    assert mistakes(odometry, chosen, false_closures(rng, false, len(odometry) + 1, closures), scale) == (0, 0)
 
 
 @pytest.mark.parametrize(

@@ -3,33 +3,42 @@
 import numpy as np
 import pytest
 from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
+from scipy.sparse.csgraph import connected_components
 
 import hatvee as hv
 from examples.make_graph import simulate
 from hatvee import SE2, SE3, SE23, SO2, Sim3
-from hatvee.posegraph.forest import compose_along_forest, lowest_in_part, spanning_edges
-from hatvee.posegraph.guess import guesses
-from hatvee.posegraph.network import State
-from hatvee.posegraph.objectives import straight_step
-from hatvee.posegraph.problem import GraphProblem
 
 
-@pytest.mark.parametrize("edges", [0, 60, 150, 600])
-def test_forests_agree_with_scipy(rng, edges):
+@pytest.mark.parametrize("edges", [60, 150, 600])
+def test_parts_and_missing_poses_agree_with_scipy(rng, edges):
     i, j = np.divmod(rng.choice(np.flatnonzero(np.tri(200, k=-1)), edges, replace=False), 200)
-    matrix = coo_array((np.arange(1.0, edges + 1), (i, j)), shape=(200, 200))
-    labels = connected_components(matrix, directed=False)[1]
-    lowest = np.unique(labels, return_index=True)[1][labels]
-    np.testing.assert_array_equal(lowest_in_part(200, i, j), lowest)
-    assert sorted(spanning_edges(200, i, j) + 1) == sorted(minimum_spanning_tree(matrix).data)
-    X = SE3.random(200, rng=rng)
-    assert compose_along_forest(200, i, j, X[i].between(X[j])).approx_equal(X[lowest].between(X)).all()
+    X, graph = SE3.random(200, rng=rng), hv.PoseGraph(SE3)
+    graph.add_edges(i, j, X[i].between(X[j]))
+    result = graph.solve(max_iterations=0)
+    ids = result.ids.astype(int)
+    labels = connected_components(coo_array((np.ones(edges), (i, j)), shape=(200, 200)), directed=False)[1]
+    lowest = np.unique(labels, return_index=True)[1][labels[ids]]
+    assert result.parts == len(set(lowest))
+    assert result.initial_poses.approx_equal(X[lowest].between(X[ids])).all()
+
+
+def edge_error(Xi, Xj, Z):
+    return Xi.between(Xj) - Z
+
+
+def problem_at(truth, i, j, Z, sigma):
+    """The edges as a plain problem that starts at the truth. Its minimum is the oracle."""
+    problem = hv.Problem()
+    X = problem.variable(truth)
+    problem.add(edge_error, X[i], X[j], Z, sigma=sigma)
+    return problem, X
 
 
 def cost_from_the_truth(run):
-    truth = State(run.truth, np.empty((0, run.truth.point_size)))
-    return GraphProblem(run.graph()._network(), truth).solve(truth).cost
+    problem, X = problem_at(run.truth, run.i, run.j, run.Z, run.sigma)
+    problem.fix(X[0])
+    return problem.solve().cost
 
 
 @pytest.mark.parametrize("dimension", [2, 3])
@@ -60,8 +69,8 @@ def test_the_guess_from_exact_edges_is_exact(rng, group):
     root = rng.normal(size=(len(run.i), group.dof, group.dof))
     graph.add_edges(run.i, run.j, truth[run.i].between(truth[run.j]), information=root @ root.mT + np.eye(group.dof))
     graph.add_priors(7, truth[7])
-    (guess,) = guesses(graph._network(), State(group.random(300, rng=rng), np.empty((0, 0))))
-    assert abs(guess.poses - truth).max() < 1e-7
+    graph.add_poses(range(300), group.random(300, rng=rng))
+    assert abs(graph.solve(max_iterations=0).poses - truth).max() < 1e-7
 
 
 @pytest.mark.parametrize("group", [Sim3, SE23])
@@ -71,8 +80,7 @@ def test_drifting_similarities_and_extended_poses_reach_the_optimum(group):
     truth, sigma = with_more_parts(group, run.truth, rng), np.append(run.sigma, [0.02] * (group.dof - 6))
     Z = truth[run.i].between(truth[run.j]) + sigma * rng.normal(size=(len(run.i), group.dof))
     graph.add_edges(run.i, run.j, Z, sigma=sigma)
-    truth = State(truth, np.empty((0, 0)))
-    assert graph.solve().cost < GraphProblem(graph._network(), truth).solve(truth).cost * (1 + 1e-6)
+    assert graph.solve().cost < cost_from_the_truth(run._replace(truth=truth, Z=Z, sigma=sigma)) * (1 + 1e-6)
 
 
 def test_scales_that_no_edge_weighs_follow_from_the_translations(noisy):
@@ -86,6 +94,30 @@ def test_scales_that_no_edge_weighs_follow_from_the_translations(noisy):
 def test_a_loop_that_the_rotations_alone_close_wrongly():
     run = simulate(1000, rotation_noise=0.3, seed=2)
     assert run.graph().solve().cost < cost_from_the_truth(run) * (1 + 1e-6)
+
+
+def iterations_in_all(graph):
+    """The result, and the number of iterations over all its descents."""
+    seen = []
+    return graph.solve(callback=seen.append), len(seen)
+
+
+def test_a_long_ring_takes_one_descent():
+    """It misses by 0.3 rad, which is much for a loop but far too little to have closed it the wrong way round."""
+    n, sigma = 100_000, [0.01, 0.01, 0.001]
+    graph, noise = hv.PoseGraph(SE2), np.random.default_rng(0).normal(0, sigma, (n, 3))
+    graph.add_edges(np.arange(n), np.roll(np.arange(n), -1), SE2.exp([1, 0, 2 * np.pi / n]) + noise, sigma=sigma)
+    result, iterations = iterations_in_all(graph)
+    assert result.converged
+    assert iterations == result.iterations < 10
+
+
+def test_a_good_start_takes_one_descent(rng):
+    run = simulate(300)
+    best = run.graph().solve()
+    result, iterations = iterations_in_all(run.graph(best.poses + rng.normal(0, 1e-4, (300, 3))))
+    assert result.cost == pytest.approx(best.cost)
+    assert iterations == result.iterations
 
 
 def test_an_optimum_stays_where_it_is():
@@ -144,16 +176,21 @@ def test_position_priors_turn_a_map_that_has_no_vertices(dimension):
 def test_positions_and_landmarks_undo_a_heading_that_drifts_by_radians(dimension, seen):
     n, rng = 2000, np.random.default_rng(2)
     run = simulate(n, dimension, rotation_noise=0.06, seed=2)
-    graph, truth = hv.PoseGraph(type(run.truth)), State(run.truth, np.empty((0, dimension)))
-    graph.add_edges(run.i[: n - 1], run.j[: n - 1], run.Z[: n - 1], sigma=run.sigma)
+    graph, odometry = hv.PoseGraph(type(run.truth)), (run.i[: n - 1], run.j[: n - 1], run.Z[: n - 1])
+    graph.add_edges(*odometry, sigma=run.sigma)
+    problem, X = problem_at(run.truth, *odometry, run.sigma)
     if seen == "positions":
-        graph.add_priors(range(0, n, 50), run.truth[::50].translation + rng.normal(size=(40, dimension)), sigma=1.0)
+        z = run.truth[::50].translation + rng.normal(size=(40, dimension))
+        graph.add_priors(range(0, n, 50), z, sigma=1.0)
+        problem.add(lambda X, z: X.translation - z, X[::50], z)
     else:  # one in each square of 6 m
         _, first, near = np.unique(run.truth.translation[:, :2] // 6, return_index=True, return_inverse=True, axis=0)
-        truth = State(run.truth, run.truth[first].translation + rng.normal(0, 2, (len(first), dimension)))
-        z = run.truth.inverse().apply(truth.points[near]) + rng.normal(0, 0.05, (n, dimension))
+        points = run.truth[first].translation + rng.normal(0, 2, (len(first), dimension))
+        z = run.truth.inverse().apply(points[near]) + rng.normal(0, 0.05, (n, dimension))
         graph.add_sightings(range(n), n + near, z, sigma=0.05)
-    assert graph.solve().cost < GraphProblem(graph._network(), truth).solve(truth).cost * (1 + 1e-6)
+        problem.add(lambda X, p, z: X.inverse().apply(p) - z, X, problem.variable(points)[near], z, sigma=0.05)
+        problem.fix(X[0])
+    assert graph.solve().cost < problem.solve().cost * (1 + 1e-6)
 
 
 def test_maps_that_share_only_landmarks(noisy, rng):
@@ -212,6 +249,9 @@ def test_relaxed_rotations_that_fade_with_distance(rng):
 
 
 def test_a_problem_steps_by_its_retraction():
+    def straight_step(X, delta):
+        return SE2.from_parts(X.rotation + delta[2:], X.apply(delta[:2]))
+
     target, ends = SE2.from_xyangle([1, 0, 1]), []
     for retractions in None, {SE2: straight_step}:
         problem = hv.Problem(retractions)

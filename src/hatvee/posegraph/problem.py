@@ -10,7 +10,8 @@ import numpy as np
 from hatvee.groups.affine import Affine
 from hatvee.posegraph.network import ENDS, Loss, Measurements, Network, State
 from hatvee.posegraph.objectives import straight_step
-from hatvee.solver import Problem, Solution, Term, Variable
+from hatvee.solver import Linearization, Problem, Solution, Term, Variable
+from hatvee.sparse import Structure
 
 
 class GraphProblem:
@@ -20,7 +21,7 @@ class GraphProblem:
     """
 
     def __init__(self, network: Network, state: State, held: np.ndarray | None = None):
-        self._network = network
+        self.network = network
         self._start = state
         retractions: Any = {network.group: straight_step} if issubclass(network.group, Affine) else {}
         self.problem = Problem(retractions)
@@ -40,12 +41,12 @@ class GraphProblem:
 
     def _add_batch(self, m: Measurements, nodes: Sequence[np.ndarray]) -> None:
         weights = None
-        if self._network.objective == "chordal":
-            weights = self._network.without_losses().chordal_weights()
+        if self.network.objective == "chordal":
+            weights = self.network.without_losses().chordal_weights()
         if m.loss is None:
             self._add_term(m, nodes, weights, None)
             return
-        losses = (None, *self._network.losses)
+        losses = (None, *self.network.losses)
         for number in np.unique(m.loss):
             rows = np.flatnonzero(m.loss == number)
             own_weights = None if weights is None else weights[rows]
@@ -57,14 +58,14 @@ class GraphProblem:
         noise: dict[str, Any] = {"information": m.information}
         if chordal_weights is not None:
             noise = {"sigma": (1 / np.sqrt(chordal_weights)).repeat(m.value.point_size, axis=1)}
-        residual, data = self._network.residual(m)
+        residual, data = self.network.residual(m)
         ends = map(self.variables, ENDS[m.kind], nodes)
         self.terms.append(self.problem.add(residual, *ends, *data, loss=loss, **noise))
 
     def variables(self, role: str, nodes: np.ndarray) -> Variable:
         """The variables of these nodes, which all have one role: "pose" or "landmark"."""
         if role == "landmark" and self.points is not None:
-            return self.points[nodes - len(self._network.ids)]
+            return self.points[nodes - len(self.network.ids)]
         return self.poses[nodes]
 
     def values(self, state: State) -> dict[Variable, Any]:
@@ -80,16 +81,20 @@ class GraphProblem:
     def solve(self, state: State, **options: Any) -> Solution:
         return self.problem.solve(self.values(state), **options)
 
-    def cost(self, state: State) -> float:
-        return self.at(state).cost
+    def cost(self, state: State | None = None) -> float:
+        """The cost at this state, or else at the start."""
+        return self.problem.cost(None if state is None else self.values(state))
 
-    def at_start(self) -> Solution:
-        """The cost, residuals and covariances at the state that this was made with."""
-        return self.problem.solve(max_iterations=0)
+    def linearize(self, state: State) -> Linearization:
+        return self.problem.linearize(self.values(state))
 
-    def at(self, state: State) -> Solution:
-        return self.solve(state, max_iterations=0)
+    @property
+    def structure(self) -> Structure:
+        """That of the normal equations. A matrix on the same graph can share its analysis."""
+        return self.problem.structure
 
-    def lowest(self, states: Sequence[State]) -> State:
-        """The first of those that cost least."""
-        return states[0] if len(states) == 1 else min(states, key=self.cost)
+    @property
+    def redundancy(self) -> int:
+        """How many more numbers are measured than are unknown."""
+        measured = sum(len(m.ids) * m.information.shape[-1] for m in self.network.measurements)
+        return measured - self.structure.size

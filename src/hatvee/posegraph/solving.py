@@ -1,4 +1,4 @@
-"""The stages of a solve: reject outliers, descend from the better start, certify, and settle the gauge."""
+"""The stages of a solve: reject outliers, descend from each promising start, certify, and settle the gauge."""
 
 from __future__ import annotations
 
@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 
 from hatvee.formats.text import counted
-from hatvee.posegraph.certificate import Certificate, climb, other_starts
+from hatvee.posegraph.certificate import Certificate, climb
 from hatvee.posegraph.files import Source
 from hatvee.posegraph.gauge import returned_to_start
-from hatvee.posegraph.guess import guesses
 from hatvee.posegraph.network import Network, State
-from hatvee.posegraph.objectives import chordal_weights, has_chordal, loop_error
+from hatvee.posegraph.objectives import has_chordal
 from hatvee.posegraph.problem import GraphProblem
 from hatvee.posegraph.result import PoseGraphResult, Setting
 from hatvee.posegraph.robust import consistent_edges
+from hatvee.posegraph.search import DISTINCT, cheapest_start, first_starts, further_starts
 from hatvee.solver import Solution
 
-DISTINCT = 1e-6  # the part by which a second minimum must be lower to replace the first
-AMBIGUOUS = 0.25  # rad; where the average loop misses by more, the longest may be closed the wrong way round
+FAR_ABOVE = 2.0  # a cost is remarked on from this many times the most that the stated noise explains
+SETTLED_AFTER = 10  # iterations; before them, the cost of an unfinished descent says little
 
 
 @dataclass
@@ -33,66 +33,66 @@ class Solve:
     start: State
     warm: bool
     notes: list[str]
-    callback: Callable[[PoseGraphResult], Any] | None
+    callback: Callable[[PoseGraphResult], object] | None
     options: dict[str, Any]  # of `Problem.solve`
     outliers: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
-    stopped: bool = False
+    stopped: bool = False  # by the callback
 
     def run(self, robust: bool, certify: bool) -> PoseGraphResult:
         if certify:
             self.network.chordal_weights()  # refuses before any work is done
         self.problem = GraphProblem(self.network, self.start)
-        self.setting = Setting(self.network, self.source, self.start, self.problem.at_start().cost)
+        self.start_cost = self.problem.cost()
+        self.setting = Setting(self.network, self.source, self.start, self.start_cost)
         if robust:
             self._reject_outliers()
-        solution, certificate = self._descend(), None
-        if not self.stopped and self._is_ambiguous(solution):
-            solution = self._search(solution)
+        solution = self._descend()
+        if not self.warm and not self.stopped and solution.converged:
+            solution = self._search_further(solution)
+        certificate = None
         if certify and not self.stopped:
             solution, certificate = self._certify(solution)
+        if not robust:
+            self._note_high_cost(solution)
         return self._result(solution, self._settled(solution), certificate)
 
     def _reject_outliers(self) -> None:
         edges = self.network.measurements[0]
-        if not edges.trusted.all() and not (kept := consistent_edges(self.network, self.start)).all():
-            self.network, self.outliers = self.network.with_edges(kept), np.sort(edges.positions[~kept])
+        doubted = int(np.count_nonzero(~edges.trusted))
+        kept = consistent_edges(self.network, self.start) if doubted else edges.trusted
+        if not kept.all():
+            self.outliers = np.sort(edges.positions[~kept])
+            self.network = self.network.with_edges(kept)
             self.problem = GraphProblem(self.network, self.start)
-        doubted = counted(int((~edges.trusted).sum()), "loop closure")
-        self.notes.append(f"Rejected {len(self.outliers):,} of {doubted}.")
+            self.start_cost = self.problem.cost()
+        self.notes.append(f"Rejected {len(self.outliers):,} of {counted(doubted, 'loop closure')}.")
 
     def _descend(self) -> Solution:
-        """From the chordal guess, and from the start if that costs less. Unless warm, it may be a local minimum."""
-        _ = self.problem.problem.structure  # made first, so that the guess shares its analysis
-        found = guesses(self.network, self.start)
-        if self.warm or not found:
-            return self._minimize(self.problem.lowest([self.start, *found]))
-        cost = self.problem.at_start().cost if len(self.outliers) else self.setting.cost
-        solution = self._minimize(self.problem.lowest(found))
-        if cost * (1 - DISTINCT) <= solution.history[0] and not self.stopped:
-            return _lower(self._minimize(self.start), solution)
-        return solution
+        """The lowest minimum that the first starts lead to."""
+        if self.warm:
+            return self._minimize(cheapest_start(self.problem, self.start))
+        first, *others = first_starts(self.problem, self.start, self.start_cost)
+        best = self._minimize(first)
+        for start in others:
+            if not self.stopped:
+                best = _lower(best, self._minimize(start))
+        return best
 
-    def _is_ambiguous(self, solution: Solution) -> bool:
-        """Whether rotations are so noisy that the guess, which does not consult the translations, may have misled."""
-        network, (edges, *others) = self.network, self.network.measurements
-        if others or edges.kind != "edge" or not has_chordal(network.group) or self.warm or not solution.converged:
-            return False
-        poses, (i, j) = self.problem.state(solution).poses, network.nodes[0]
-        error = loop_error(poses, i, j, edges.value, loops=len(i) - network.size + network.parts)
-        return error > AMBIGUOUS and bool(chordal_weights(network.group, edges.information).all())
-
-    def _search(self, solution: Solution) -> Solution:
-        for start in other_starts(self.network, self.problem.state(solution)):
-            before, solution = solution.cost, _lower(solution, other := self._minimize(start))
-            if self.stopped or abs(other.cost - before) <= DISTINCT * before:  # two ways have led to one minimum
+    def _search_further(self, best: Solution) -> Solution:
+        """Where this minimum may be a local one, go on until two starts have led to the same."""
+        for start in further_starts(self.problem, self.problem.state(best), best.cost):
+            other = self._minimize(start)
+            found_again = abs(other.cost - best.cost) <= DISTINCT * best.cost
+            best = _lower(best, other)
+            if found_again or self.stopped:
                 break
-        return solution
+        return best
 
     def _certify(self, solution: Solution) -> tuple[Solution, Certificate]:
         """Poses that the staircase finds are a new start for the objective too."""
-        certificate, better = climb(self.network, self.problem.state(solution))
+        certificate, is_better = climb(self.network, self.problem.state(solution))
         if self.network.objective == "chordal":
-            better = certificate.cost < (1 - DISTINCT) * solution.cost
+            is_better = certificate.cost < (1 - DISTINCT) * solution.cost
         else:
             self.notes.append(
                 "The certificate is for the chordal cost and its own best poses. "
@@ -100,29 +100,59 @@ class Solve:
             )
         if len(self.outliers):
             self.notes.append("The certificate is for the edges that were kept, and not for the choice of them.")
-        if better:
+        if is_better:
             solution = _lower(solution, self._minimize(State(certificate.poses, self.start.points)))
         return solution, certificate
 
+    def _note_high_cost(self, solution: Solution) -> None:
+        """Under the stated noise, the least cost is χ² with one degree of freedom for each redundant number."""
+        if self.network.has_losses or not (solution.converged or solution.iterations >= SETTLED_AFTER):
+            return
+        expected = max(self.problem.redundancy, 1)
+        most_explained = expected + 5 * np.sqrt(2 * expected)  # five standard deviations of χ²
+        if solution.cost <= FAR_ABOVE * most_explained:
+            return
+        note = f"The cost is {solution.cost / expected:,.1f} times what the stated noise predicts. "
+        if self.network.measurements[0].trusted.all():
+            note += "Either that noise is too small, or a measurement is wrong."
+        else:
+            note += "Either that noise is too small, or some loop closures are false. "
+            note += "--robust (robust=True in Python) rejects those."
+        self.notes.append(note)
+
     def _settled(self, solution: Solution) -> State:
+        """The solution's values, with any free rigid motion undone."""
         state = self.problem.state(solution)
-        moved = returned_to_start(self.network, state, self.start) if has_chordal(self.network.group) else state
-        if moved is state or self.problem.at(moved).cost > solution.cost * (1 + 1e-9) + 1e-18 * (1 + self.setting.cost):
+        if not has_chordal(self.network.group):
             return state
-        return moved
+        moved = returned_to_start(self.network, state, self.start)
+        rounding = 1e-9 * solution.cost + 1e-18 * (1 + self.setting.cost)
+        if moved is not state and self.problem.cost(moved) <= solution.cost + rounding:
+            return moved
+        return state
 
     def _minimize(self, state: State) -> Solution:
-        return self.problem.solve(state, callback=self.callback and self._report, **self.options)
+        return self.problem.solve(state, callback=self._report if self.callback else None, **self.options)
 
     def _report(self, solution: Solution) -> bool:
-        answer = self.callback and self.callback(self._result(solution, self.problem.state(solution), None))
+        assert self.callback
+        answer = self.callback(self._result(solution, self.problem.state(solution), None))
         self.stopped = answer is True or answer is np.True_
         return self.stopped
 
     def _result(self, solution: Solution, state: State, certificate: Certificate | None) -> PoseGraphResult:
-        outcome = solution.cost, solution.history, solution.converged, solution.reason
-        found = self.outliers, certificate, tuple(self.notes)
-        return PoseGraphResult(*outcome, *found, self.setting, self.network, state)
+        return PoseGraphResult(
+            cost=solution.cost,
+            history=solution.history,
+            converged=solution.converged,
+            reason=solution.reason,
+            outliers=self.outliers,
+            certificate=certificate,
+            notes=tuple(self.notes),
+            _setting=self.setting,
+            _network=self.network,
+            _state=state,
+        )
 
 
 def _lower(first: Solution, second: Solution) -> Solution:
