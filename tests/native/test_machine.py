@@ -3,9 +3,11 @@
 import ctypes
 import gc
 import itertools
+import mmap
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -61,6 +63,20 @@ def test_code_is_unloaded_when_nothing_refers_to_it(compiles, monkeypatch):
     assert constant_function(dropped)() == dropped and len(compiles) == 4
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_loading_and_dropping_code_does_not_grow_the_process(compiles):
+    def resident_after(loads):
+        for number in itertools.islice(itertools.cycle(numbers), loads):
+            assert constant_function(number)() == number
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    kept, *numbers = itertools.islice(unused_numbers, 3)
+    function = constant_function(kept)
+    before = resident_after(300)
+    assert resident_after(2000) - before < 2 << 20
+    assert function() == kept
+
+
 def test_a_native_function_outlives_its_formula(compiles):
     formula = Formula(lambda v: 1234.5 * v, (2,))
     formula(np.ones(2))
@@ -74,14 +90,14 @@ def test_a_native_function_outlives_its_formula(compiles):
 INTERRUPT = """
 import itertools, sys
 import hatvee as hv
-from hatvee.native import cache, machine
+from hatvee.native import machine
 
 def interrupted(function, lines):
     seen = itertools.count()
     def trace(frame, event, _):
         if event == "line" and next(seen) == lines:
             raise KeyboardInterrupt
-        return trace if frame.f_code.co_filename in (machine.__file__, cache.__file__) else None
+        return trace if frame.f_code.co_filename == machine.__file__ else None
     sys.settrace(trace)
     try:
         function(1.0)

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from types import MappingProxyType
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -23,6 +23,7 @@ from hatvee.native import cache as disk
 # to each other, and the process aborts. JITLink keeps them together, but llvmlite does not offer it on Windows.
 _JIT_LINK = sys.platform != "win32"
 _CODE_MODEL = {"reloc": "pic", "codemodel": "small"} if _JIT_LINK else {}
+_MODULES_PER_LINKER = 100  # a linker keeps 10 kB of each, even unloaded, until the linker itself is freed
 
 
 class Module(NamedTuple):
@@ -48,10 +49,15 @@ class Library:
         return function
 
 
+class _Linked(NamedTuple):
+    code: llvm.ResourceTracker
+    linker: llvm.LLJIT  # which must outlive it
+
+
 # Every call into LLVM holds this lock, and so does a fork, so that a child never inherits LLVM half-way through a job.
 # Whoever holds it must import nothing and take no other lock: other handlers of the fork may already have that one.
 _lock = threading.RLock()
-_linked: dict[str, llvm.ResourceTracker] = {}
+_linked: dict[str, _Linked] = {}
 _in_use: WeakValueDictionary[str, Library] = WeakValueDictionary()
 _serial_numbers = itertools.count()
 _open_contexts: list[llvm.ContextRef] = []  # after Ctrl-C one stays here, since freeing it before its module crashes
@@ -93,14 +99,14 @@ def load(module: Module) -> Library:
 
 
 def _library(name: str, module: Module) -> Library:
-    addresses = {symbol: _linked[name][symbol] for symbol in module.exports}
+    addresses = {symbol: _linked[name].code[symbol] for symbol in module.exports}
     return _in_use.setdefault(name, Library(addresses))
 
 
 def _unload_unused() -> None:
     """This is not left to the garbage collector, which would call LLVM without the lock."""
     for name in _linked.keys() - _in_use.keys():
-        _linked.pop(name).close()
+        _linked.pop(name).code.close()
 
 
 def _compile(source: str, optimize: bool) -> bytes:
@@ -127,14 +133,16 @@ def _optimize(module: llvm.ModuleRef) -> None:
         passes.run(module, builder)
 
 
-def _link(code: bytes, module: Module) -> llvm.ResourceTracker:
+def _link(code: bytes, module: Module) -> _Linked:
     library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     for symbol, address in module.imports.items():
         library.import_symbol(symbol, address)
     for symbol in module.exports:
         library.export_symbol(symbol)
     # LLVM never takes a name twice, even if Ctrl-C cut the first attempt short or the code was unloaded since.
-    return library.link(_linker(), f"hatvee {next(_serial_numbers)}")
+    number = next(_serial_numbers)
+    linker = _linker(number // _MODULES_PER_LINKER)
+    return _Linked(library.link(linker, f"hatvee {number}"), linker)
 
 
 @cache
@@ -145,6 +153,6 @@ def _target() -> llvm.TargetMachine:
     return target.create_target_machine(*host(), opt=2, jit=True, **_CODE_MODEL)
 
 
-@cache
-def _linker() -> llvm.LLJIT:
+@lru_cache(maxsize=1)
+def _linker(generation: int) -> llvm.LLJIT:
     return llvm.create_lljit_compiler(_target(), use_jit_link=_JIT_LINK)
