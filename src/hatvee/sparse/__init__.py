@@ -32,14 +32,15 @@ True
 | `factor.solve(b)` | `b` is (size,) or (size, k); the factor stays valid while H is refilled |
 | `factor.frozen`, `.null_space()`, `.follow(x)` | the free directions that `freeze=True` found |
 | `factor.inverse_blocks(blocks=None)` | diagonal blocks of the inverse |
+| `structure.factor_of_rows(H, rows, fixed)` | the same factor by Givens rotations of J, for an H that is too ill-conditioned |
 | `structure.resized(sizes)` | the same graph with other block sizes |
 
 A free gauge is found reliably only with `freeze=True`: without it, a pivot that is mere rounding may pass.
 Up to `DENSE_LIMIT` scalars all this is dense NumPy, and nothing is compiled.
 """
 
-from hatvee.sparse.interface import Cholesky, Matrix
+from hatvee.sparse.interface import Cholesky, Matrix, RowsOfJ
 from hatvee.sparse.pattern import Pattern
 from hatvee.sparse.structure import DENSE_LIMIT, Structure
 
-__all__ = ["DENSE_LIMIT", "Cholesky", "Matrix", "Pattern", "Structure"]
+__all__ = ["DENSE_LIMIT", "Cholesky", "Matrix", "Pattern", "RowsOfJ", "Structure"]

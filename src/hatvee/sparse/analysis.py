@@ -1,54 +1,84 @@
-"""The shape of the factor, in blocks. None of it depends on the blocks' sizes.
+"""The symbolic analysis: the shape of the factor, in blocks. None of it depends on the blocks' sizes.
 
-A block's *rank* is its place in the order of elimination. A *panel* is a run of consecutive columns of the
+A block's *position* is its place in the order of elimination. A *panel* is a run of consecutive columns of the
 factor that share their rows, and is stored as one dense matrix: a supernode, cut to `WIDEST` blocks.
+An *update* is a run of a panel's rows that are the columns of one later panel, its *target*.
 """
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import numpy as np
 
 from hatvee import memory
 from hatvee.native.kernels import Pointer, kernel
-from hatvee.sparse.graph import Index, adjacency, count_pairs, edges, group_by, indices
+from hatvee.sparse.graph import Lists, adjacency, count_pairs, find_edges, group_by, indices
 from hatvee.sparse.ordering import minimum_degree
 from hatvee.sparse.pattern import Pattern
 from hatvee.sparse.tasks import share
+from hatvee.sparse.tree import Tree, column_counts, elimination_tree
 
 WIDEST = 16
+ZEROS = 8  # a panel stores at most one zero block for about this many others
+BYTES_PER_PAIR = 60  # of memory, while the graph is built and ordered
+
+
+class _Partition(NamedTuple):
+    """The columns, cut into panels."""
+
+    first: Pointer  # column of each panel
+    row_start: Pointer
+    panel_of: Pointer  # each column
+
+
+class Updates(NamedTuple):
+    """Panel p is the target of the updates `start[p]:start[p + 1]`, which are in the order of their sources."""
+
+    start: Pointer
+    source: Pointer  # the earlier panel that each comes from
+    row: Pointer  # the first q of that panel whose rows[q] lies in the target
 
 
 class Analysis:
-    """The order of elimination, the stored blocks of H, and the panels of its factor."""
+    """The order of elimination, the stored blocks of H, and the panels of its factor.
 
-    def __init__(self, pattern: Pattern) -> None:
-        n, groups, smallest = len(pattern.sizes), pattern.groups, pattern.smallest
-        pairs = sum(map(count_pairs, groups))
-        memory.require(60 * pairs, f"the graph of {pairs:,} pairs of variables")
-        ends, self.edge_of_pair = edges(n, groups)
-        start, neighbors = adjacency(n, ends)
-        self.order, self.rank, parent, count = _tree(start, neighbors, minimum_degree(start, neighbors))
-        memory.require(8.0 * smallest**2 * count.sum(), f"the Cholesky factor of {n:,} variables")
+    The blocks of the mask `last` are eliminated after all others that they are joined to.
+    """
 
-        # The entries of H's lower triangle, by rank: first each block's diagonal one, then one for each edge.
-        ranks = self.rank.take(ends)
-        self.entry_row = np.concatenate([self.rank, np.maximum(*ranks)])
-        self.entry_column = np.concatenate([self.rank, np.minimum(*ranks)])
-        self.column_start, self.column_entries = group_by(self.entry_column, n)
+    def __init__(self, pattern: Pattern, last: np.ndarray | None = None) -> None:
+        n = len(pattern.sizes)
+        pairs = sum(map(count_pairs, pattern.groups))
+        memory.require(BYTES_PER_PAIR * pairs, f"the graph of {pairs:,} pairs of variables")
+        edges = find_edges(n, pattern.groups)
+        graph = adjacency(n, edges.ends)
+        tree = elimination_tree(graph, minimum_degree(graph, last))
+        counts = column_counts(graph, tree)
+        memory.require(8.0 * pattern.smallest**2 * counts.sum(), f"the Cholesky factor of {n:,} variables")
+        self.order = tree.order
+        self.position = tree.position
+        self.edge_of_pair = edges.of_pairs
+
+        # The entries of H's lower triangle, by position: first each block's diagonal one, then one for each edge.
+        ends = self.position.take(edges.ends)
+        self.entry_row = np.concatenate([self.position, np.maximum(*ends)])
+        self.entry_column = np.concatenate([self.position, np.minimum(*ends)])
+        self.column_entries = group_by(self.entry_column, n)
 
         # Panel p has the columns first[p]:first[p + 1] and the rows rows[row_start[p]:row_start[p + 1]].
-        first, row_start, panel_of = indices(n + 1, 0), indices(n + 1, 0), indices(n + 1)
-        panels = _cut_panels(n, parent, count, first, row_start, panel_of)
-        self.panels, self.panel_of, self.rows = panels, panel_of, indices(row_start[panels])
-        self.first, self.row_start = first[: panels + 1], row_start[: panels + 1]
-        self.parent = panel_of.take(parent.take(self.first[1:] - 1))
+        partition = _Partition(first=indices(n + 1, 0), row_start=indices(n + 1, 0), panel_of=indices(n + 1))
+        self.panels = panels = _cut_panels(n, tree.parent, counts, partition)
+        self.first = partition.first[: panels + 1]
+        self.row_start = partition.row_start[: panels + 1]
+        self.panel_of = partition.panel_of
+        self.parent = self.panel_of.take(tree.parent.take(self.first[1:] - 1))
 
-        # An update is a panel's run of rows that are the columns of one later panel, its target.
-        graph, update_start = (start, neighbors, self.order, self.rank), indices(panels + 1)
-        state = panel_of, self.parent, first, row_start[:panels].copy(), indices(panels, -1)
-        updates = _fill_rows(n, *graph, *state, self.rows, update_start)
-        self.update_start, self.update_source, self.update_row = update_start, indices(updates), indices(updates)
-        _list_updates(panels, panel_of, row_start, self.rows, update_start.copy(), self.update_source, self.update_row)
+        self.rows = indices(self.row_start[panels])
+        update_start = indices(panels + 1)
+        filling = _Filling(self.rows, end=self.row_start[:panels].copy(), latest=indices(panels, -1))
+        count = _fill_rows(n, graph, tree, partition, self.parent, filling, update_start)
+        self.updates = Updates(update_start, source=indices(count), row=indices(count))
+        _list_updates(panels, partition, self.rows, update_start.copy(), self.updates)
         self._tasks: dict[int, list[np.ndarray]] = {}
 
     def tasks(self, workers: int) -> list[np.ndarray]:
@@ -58,108 +88,58 @@ class Analysis:
         return self._tasks[workers]
 
 
-def _tree(start: np.ndarray, neighbors: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The order, changed so that subtrees are contiguous; the ranks; each column's parent and count."""
-    n = len(order)
-    rank, parent, size = indices(n), indices(n, n), np.ones(n + 1, np.int64)
-    _find_parents(n, start, neighbors, order, rank, parent, indices(n, n))
-    _sum_subtrees(n, parent, size)
-    old, order, parent = (order, parent), indices(n), indices(n)
-    _postorder(n, *old, size, indices(n + 1, n), indices(n + 1, n), order, rank, parent)
-    count, ancestor = np.zeros(n + 1, np.int64), np.arange(n + 1, dtype=Index)
-    _count_differences(n, start, neighbors, order, rank, parent, count, indices(n, -1), ancestor)
-    _sum_subtrees(n, parent, count)
-    return order, rank, parent, count[:n]
-
-
 @kernel
-def _find_parents(n: int, *arrays: Pointer) -> None:
-    """The elimination tree, by Liu's method. A root's parent is n."""
-    start, neighbors, order, rank, parent, ancestor = arrays
-    for i in range(n):
-        rank[order[i]] = i
-    for i in range(n):
-        for p in range(start[order[i]], start[order[i] + 1]):
-            j = rank[neighbors[p]]
-            while j < i:
-                above, ancestor[j] = ancestor[j], i
-                if above == n:
-                    parent[j] = i
-                j = above
-
-
-@kernel
-def _sum_subtrees(n: int, *arrays: Pointer) -> None:
-    parent, value = arrays
-    for j in range(n):
-        value[parent[j]] += value[j]
-
-
-@kernel
-def _postorder(n: int, *arrays: Pointer) -> None:
-    """Each subtree takes the last free places before its parent."""
-    order, parent, size, place, free, new_order, new_rank, new_parent = arrays
-    for j in range(n - 1, -1, -1):
-        place[j] = free[j] = new = free[parent[j]] - 1
-        free[parent[j]] -= size[j]
-        new_order[new], new_rank[order[j]], new_parent[new] = order[j], new, place[parent[j]]
-
-
-@kernel
-def _count_differences(n: int, *arrays: Pointer) -> None:
-    """Numbers whose sums over subtrees are the columns' counts, after Gilbert, Ng and Peyton.
-
-    Row i of the factor is the union of the tree's paths from i's earlier neighbours up to i. So each of them,
-    and i itself, adds 1; where its path joins the previous one's, and above i, 1 is taken away.
-    """
-    start, neighbors, order, rank, parent, count, previous, ancestor = arrays
-    for j in range(n):
-        count[j] += previous[j] < 0
-        count[parent[j]] -= 1
-        for p in range(start[order[j]], start[order[j] + 1]):
-            i = rank[neighbors[p]]
-            if i > j:
-                count[j] += 1
-                join, previous[i] = previous[i], j
-                if join >= 0:
-                    while ancestor[join] != join:
-                        ancestor[join] = ancestor[ancestor[join]]
-                        join = ancestor[join]
-                    count[join] -= 1
-        ancestor[j] = parent[j]
-
-
-@kernel
-def _cut_panels(n: int, *arrays: Pointer) -> int:
+def _cut_panels(n: int, parent: Pointer, counts: Pointer, partition: _Partition) -> int:
     """A column joins the panel of its last child if that stores few zeros. Counts the panels."""
-    parent, count, first, row_start, panel_of = arrays
-    panels = rows = width = zeros = top = 0
+    panels = 0
+    rows = 0  # of all panels so far
+    top = 0  # where the rows of the open panel begin
+    width = 0
+    zeros = 0
     for j in range(n):
         if j > 0:
-            zeros += width * (count[j] + 1 - count[j - 1])
-        if j == 0 or parent[j - 1] != j or width == WIDEST or 8 * zeros > width * count[j]:
-            panels, top, width, zeros = panels + 1, rows, 0, 0
-        rows = top + width + count[j]
-        panel_of[j], first[panels], row_start[panels] = panels - 1, j + 1, rows
+            zeros += width * (counts[j] + 1 - counts[j - 1])
+        if j == 0 or parent[j - 1] != j or width == WIDEST or ZEROS * zeros > width * counts[j]:
+            panels += 1
+            top = rows
+            width = 0
+            zeros = 0
+        rows = top + width + counts[j]
         width += 1
-    panel_of[n] = panels  # above the roots
+        partition.panel_of[j] = panels - 1
+        partition.first[panels] = j + 1
+        partition.row_start[panels] = rows
+    partition.panel_of[n] = panels  # above the roots
     return panels
 
 
+class _Filling(NamedTuple):
+    """The panels' lists of rows while they are written."""
+
+    rows: Pointer
+    end: Pointer  # of each list so far
+    latest: Pointer  # the last row in each that is not one of the panel's own columns
+
+
 @kernel
-def _fill_rows(n: int, *arrays: Pointer) -> int:
-    """List row i in its own panel and in those on the paths up to it, and count the updates."""
-    start, neighbors, order, rank, panel_of, parent, first, end, last, rows, update_start = arrays
-    update_start[0] = updates = 0
+def _fill_rows(
+    n: int, graph: Lists, tree: Tree, partition: _Partition, parent: Pointer, filling: _Filling, update_start: Pointer
+) -> int:
+    """List row i in its own panel and in those on the paths up to it. Counts the updates."""
+    rows, end, latest = filling
+    updates = 0
+    update_start[0] = 0
     for i in range(n):
-        own = panel_of[i]
+        own = partition.panel_of[i]
         rows[end[own]] = i
         end[own] += 1
-        for q in range(start[order[i]], start[order[i] + 1]):
-            p = panel_of[rank[neighbors[q]]]
-            while p < own and last[p] != i:
-                updates += last[p] < first[own]
-                rows[end[p]] = last[p] = i
+        vertex = tree.order[i]
+        for q in range(graph.start[vertex], graph.start[vertex + 1]):
+            p = partition.panel_of[tree.position[graph.items[q]]]
+            while p < own and latest[p] != i:
+                updates += latest[p] < partition.first[own]  # its first row in this panel begins an update
+                rows[end[p]] = i
+                latest[p] = i
                 end[p] += 1
                 p = parent[p]
         update_start[own + 1] = updates
@@ -167,13 +147,13 @@ def _fill_rows(n: int, *arrays: Pointer) -> int:
 
 
 @kernel
-def _list_updates(panels: int, *arrays: Pointer) -> None:
-    """Each target gets its updates in the order of their sources."""
-    panel_of, row_start, rows, end, source, row = arrays
+def _list_updates(panels: int, partition: _Partition, rows: Pointer, end: Pointer, updates: Updates) -> None:
+    """`end` is that of each target's list so far."""
     for p in range(panels):
         target = p
-        for q in range(row_start[p], row_start[p + 1]):
-            if panel_of[rows[q]] != target:
-                target = panel_of[rows[q]]
-                source[end[target]], row[end[target]] = p, q
+        for q in range(partition.row_start[p], partition.row_start[p + 1]):
+            if partition.panel_of[rows[q]] != target:
+                target = partition.panel_of[rows[q]]
+                updates.source[end[target]] = p
+                updates.row[end[target]] = q
                 end[target] += 1

@@ -2,17 +2,47 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from hatvee import memory
-from hatvee.native.kernels import Pointer, kernel
+from hatvee.native.kernels import Pointer, inline, kernel
 from hatvee.native.kernels.basics import AHEAD, PADDING, at, prefetch
 from hatvee.native.kernels.product import add_block_times, add_product, add_transpose_times, padded
 from hatvee.native.kernels.sizes import Starts, begin, length
 from hatvee.sparse.interface import Cholesky, Matrix
-from hatvee.sparse.layout import Entries, Layout, part
+from hatvee.sparse.layout import Entries, Layout, block_rows
 from hatvee.sparse.pattern import Pattern
 from hatvee.sparse.supernodal import SupernodalCholesky
+
+
+class _Terms(NamedTuple):
+    """The terms w AᵀB of H and w Aᵀr of the gradient, for a run of rows. A and B are (m, D), by rows."""
+
+    count: int
+    height: Starts  # m, as one piece
+    A: Pointer
+    safe: int  # the rows from here on are too near the end of A for whole vectors, and are read from the tail
+    tail: Pointer
+    B: Pointer
+    B_step: int  # 0 if one B serves every row
+    has_residuals: bool
+    residuals: Pointer
+    has_weights: bool
+    weights: Pointer
+
+
+class _Cliques(NamedTuple):
+    """The blocks that those rows touch."""
+
+    arity: Starts  # the number of slots, as one piece
+    slots: Starts  # of their columns in A and B
+    blocks: Pointer  # (count, arity)
+    edge_of_pair: Pointer
+    pair_step: int  # from one pair of slots to the next in `edge_of_pair`: the rows of the whole group
+    position: Pointer  # of each block
+    first_edge: int  # the entry of H that edge 0 has
 
 
 class BlockMatrix(Matrix):
@@ -21,13 +51,12 @@ class BlockMatrix(Matrix):
     def __init__(self, pattern: Pattern, layout: Layout) -> None:
         super().__init__(pattern)
         self._layout = layout
-        count = self._layout.matrix_size
-        memory.require(8 * count, f"the normal matrix of {pattern.size:,} unknowns")
-        self.values = np.zeros(count + PADDING)
+        memory.require(8 * layout.matrix_size, f"the normal matrix of {pattern.size:,} unknowns")
+        self.values = np.zeros(layout.matrix_size + PADDING)
 
     def diagonal(self) -> np.ndarray:
         diagonal = np.empty(self.pattern.size)
-        _diagonal(len(self.pattern.sizes), self._layout.entries, self.values, diagonal)
+        _copy_diagonal(len(self.pattern.sizes), self._layout.entries, self.values, diagonal)
         return diagonal
 
     def cholesky(self) -> Cholesky:
@@ -36,95 +65,127 @@ class BlockMatrix(Matrix):
     def _add_rows(
         self, group: int, first: int, slots: np.ndarray, J: np.ndarray, r: np.ndarray, weights: np.ndarray | None
     ) -> None:
-        self._add(group, first, slots, J, J, r, weights)
+        self._add(group, first, slots, self._terms(J, J, r, weights))
 
     def _add_elements(self, group: int, slots: np.ndarray, elements: np.ndarray) -> None:
-        self._add(group, 0, slots, elements, np.eye(slots[-1]), None, None)  # E = EᵀI
+        self._add(group, 0, slots, self._terms(elements, np.eye(slots[-1]), None, None))  # E = EᵀI
 
-    def _add(
-        self,
-        group: int,
-        first: int,
-        slots: np.ndarray,
-        left: np.ndarray,
-        right: np.ndarray,
-        r: np.ndarray | None,
-        weights: np.ndarray | None,
-    ) -> None:
-        """Add Σ w leftᵀ right to H and Σ w leftᵀ r to the gradient. One `right` may serve every row."""
-        (N, m, D), analysis = left.shape, self._layout.analysis
-        cliques, safe = self.pattern.groups[group], max(N - 1 - PADDING // (m * D), 0)
-        counts = N, safe, len(cliques), len(analysis.rank), m * D if right.ndim == 3 else 0
-        shape = self._layout.piece(m), *self._layout.slots(slots)
-        graph = *shape, cliques[first:], analysis.edge_of_pair[group][first:], analysis.rank
-        # `left` stands in, unread, for an absent r or weights, so that one compiled kernel serves every case.
-        inputs = left, padded(left[safe:]), right, left if r is None else r, left if weights is None else weights
-        outputs = self.values, self._gradient
-        _assemble(*counts, r is not None, weights is not None, self._layout.entries, *graph, *inputs, *outputs)
+    def _terms(self, A: np.ndarray, B: np.ndarray, r: np.ndarray | None, weights: np.ndarray | None) -> _Terms:
+        """A stands in, unread, for an absent r or weights, so that one compiled kernel serves every case."""
+        count, m, D = A.shape
+        safe = max(count - 1 - PADDING // (m * D), 0)
+        return _Terms(
+            count=count,
+            height=self._layout.piece(m),
+            A=A,
+            safe=safe,
+            tail=padded(A[safe:]),
+            B=B,
+            B_step=m * D if B.ndim == 3 else 0,
+            has_residuals=r is not None,
+            residuals=A if r is None else r,
+            has_weights=weights is not None,
+            weights=A if weights is None else weights,
+        )
+
+    def _add(self, group: int, first: int, slots: np.ndarray, terms: _Terms) -> None:
+        analysis = self._layout.analysis
+        arity, slot_starts = self._layout.slots(slots)
+        cliques = _Cliques(
+            arity=arity,
+            slots=slot_starts,
+            blocks=self.pattern.groups[group][first:],
+            edge_of_pair=analysis.edge_of_pair[group][first:],
+            pair_step=len(self.pattern.groups[group]),
+            position=analysis.position,
+            first_edge=len(analysis.position),
+        )
+        _assemble(self._layout.entries, cliques, terms, self.values, self._gradient)
 
     def _multiply(self, x: np.ndarray) -> np.ndarray:
-        y, entries = np.zeros(x.shape), self._layout.entries
-        _multiply(len(entries.values.row), entries, self._layout.piece(x.shape[1]), self.values, padded(x), y)
+        y = np.zeros(x.shape)
+        entries = self._layout.entries
+        _multiply(len(entries.values.row), entries, self.values, self._layout.piece(x.shape[1]), padded(x), y)
         return y
 
 
+class _Row(NamedTuple):
+    """One term w AᵀB."""
+
+    m: int
+    D: int
+    weight: float
+    A: Pointer
+    B: Pointer
+    blocks: Pointer
+
+
 @kernel
-def _assemble(
-    N: int,
-    safe: int,
-    whole: int,
-    blocks: int,
-    right_step: int,
-    with_gradient: bool,
-    weighted: bool,
-    e: Entries,
-    *arrays: Pointer | Starts,
-) -> None:
-    """The rows from `safe` on are read from `tail`, their padded copy."""
-    depth, arity, slots, cliques, edge_of_pair, rank, left, tail, right, r, weights, H, gradient = arrays
-    m, K = length(depth, 0), length(arity, 0)
-    D = begin(slots, K)
-    for n in range(N):
-        A = at(left, n * m * D) if n < safe else at(tail, (n - safe) * m * D)
-        B, w, pair = at(right, n * right_step), weights[n] if weighted else 1.0, n - whole
-        for a in range(K):
-            i = cliques[n * K + a]
+def _assemble(entries: Entries, cliques: _Cliques, terms: _Terms, H: Pointer, gradient: Pointer) -> None:
+    m = length(terms.height, 0)
+    arity = length(cliques.arity, 0)
+    D = begin(cliques.slots, arity)
+    for n in range(terms.count):
+        A = at(terms.A, n * m * D) if n < terms.safe else at(terms.tail, (n - terms.safe) * m * D)
+        weight = terms.weights[n] if terms.has_weights else 1.0
+        row = _Row(m, D, weight, A, at(terms.B, n * terms.B_step), at(cliques.blocks, n * arity))
+        pair = n - cliques.pair_step
+        for a in range(arity):
+            i = row.blocks[a]
             if i >= 0:
-                Aa, size = at(A, begin(slots, a)), length(e.origin, i)
-                add_product(size, size, m, w, Aa, D, at(B, begin(slots, a)), D, 1, at(H, begin(e.start, i)), size)
-                if with_gradient:
-                    add_product(size, 1, m, w, Aa, D, at(r, n * m), 1, 0, at(gradient, begin(e.origin, i)), 0)
-            for b in range(a + 1, K):
-                j, pair = cliques[n * K + b], pair + whole
+                _add_block(entries, cliques.slots, row, a, a, at(H, begin(entries.start, i)))
+                if terms.has_residuals:
+                    columns = at(A, begin(cliques.slots, a))
+                    r = at(terms.residuals, n * m)
+                    own = at(gradient, begin(entries.origin, i))
+                    add_product(length(entries.origin, i), 1, m, weight, columns, D, r, 1, 0, own, 0)
+            for b in range(a + 1, arity):
+                j = row.blocks[b]
+                pair += cliques.pair_step
                 if i < 0 or j < 0:
                     continue
-                # The later block gives the rows. A block that meets itself gets both products.
-                C = at(H, begin(e.start, i if i == j else blocks + edge_of_pair[pair]))
-                u = a + (b - a) * (rank[i] < rank[j])
+                entry = i if i == j else cliques.first_edge + cliques.edge_of_pair[pair]
+                # The later block gives the entry's rows. A block that meets itself gets both products.
+                later = a + (b - a) * (cliques.position[i] < cliques.position[j])
                 for _ in range(1 + (i == j)):
-                    v = a + b - u
-                    rows, columns = length(e.origin, cliques[n * K + u]), length(e.origin, cliques[n * K + v])
-                    add_product(rows, columns, m, w, at(A, begin(slots, u)), D, at(B, begin(slots, v)), D, 1, C, rows)
-                    u = v
+                    earlier = a + b - later
+                    _add_block(entries, cliques.slots, row, later, earlier, at(H, begin(entries.start, entry)))
+                    later = earlier
+
+
+@inline
+def _add_block(entries: Entries, slots: Starts, row: _Row, a: int, b: int, block: Pointer) -> None:
+    """Add the part of w AᵀB that has the rows of slot a and the columns of slot b."""
+    height = length(entries.origin, row.blocks[a])
+    width = length(entries.origin, row.blocks[b])
+    A = at(row.A, begin(slots, a))
+    B = at(row.B, begin(slots, b))
+    add_product(height, width, row.m, row.weight, A, row.D, B, row.D, 1, block, height)
 
 
 @kernel
-def _diagonal(blocks: int, e: Entries, *arrays: Pointer) -> None:
-    H, diagonal = arrays
+def _copy_diagonal(blocks: int, entries: Entries, H: Pointer, diagonal: Pointer) -> None:
     for i in range(blocks):
-        size = length(e.origin, i)
-        prefetch(at(H, begin(e.start, i) + AHEAD), size * size)
+        size = length(entries.origin, i)
+        block = at(H, begin(entries.start, i))
+        prefetch(at(block, AHEAD), size * size)
         for c in range(size):
-            diagonal[begin(e.origin, i) + c] = H[begin(e.start, i) + c * (size + 1)]
+            diagonal[begin(entries.origin, i) + c] = block[c * (size + 1)]
 
 
 @kernel
-def _multiply(count: int, e: Entries, *arrays: Pointer | Starts) -> None:
-    vectors, H, x, y = arrays
+def _multiply(count: int, entries: Entries, H: Pointer, vectors: Starts, x: Pointer, y: Pointer) -> None:
+    """y += H x. Each entry off the diagonal also stands for its mirror image."""
     k = length(vectors, 0)
     for entry in range(count):
-        i, j, block = e.row[entry], e.column[entry], at(H, begin(e.start, entry))
-        rows, columns = length(e.origin, e.order[i]), length(e.origin, e.order[j])
-        add_block_times(k, rows, columns, 1.0, block, rows, part(e, x, k, j), part(e, y, k, i))
+        i = entries.row[entry]
+        j = entries.column[entry]
+        block = at(H, begin(entries.start, entry))
+        height = length(entries.origin, entries.order[i])
+        width = length(entries.origin, entries.order[j])
+        add_block_times(
+            k, height, width, 1.0, block, height, block_rows(entries, x, k, j), block_rows(entries, y, k, i)
+        )
         if i != j:
-            add_transpose_times(k, rows, columns, 1.0, block, rows, part(e, x, k, i), part(e, y, k, j))
+            own_x = block_rows(entries, x, k, i)
+            add_transpose_times(k, height, width, 1.0, block, height, own_x, block_rows(entries, y, k, j))

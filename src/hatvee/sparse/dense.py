@@ -45,7 +45,7 @@ class DenseMatrix(Matrix):
         D = J.shape[-1]
         WJ = J.copy() if weights is None else weights[:, None, None] * J  # NumPy is slow at a small JᵀJ of one array
         for rows, count, coordinates, entries in self._runs(group, first, len(J), slots):
-            left = WJ[rows].reshape(count, -1, D).mT
+            left = WJ[rows].reshape(count, -1, D).swapaxes(1, 2)
             np.add.at(self.values.ravel(), entries, (left @ J[rows].reshape(count, -1, D)).ravel())
             gradient = left @ r[rows].reshape(count, -1, 1)
             self._gradient += np.bincount(coordinates, gradient.ravel(), len(self.values))[:-1]
@@ -59,7 +59,8 @@ class DenseMatrix(Matrix):
 
     def _runs(self, group: int, first: int, count: int, slots: np.ndarray) -> Iterable[_Run]:
         """Those of a small group are kept for the next filling."""
-        key, cliques = (group, first, count, slots.tobytes()), self.pattern.groups[group]
+        key = group, first, count, slots.tobytes()
+        cliques = self.pattern.groups[group]
         if key not in self._kept:
             runs = self._split(cliques[first : first + count], slots)
             if len(cliques) * slots.item(-1) ** 2 > BATCH:
@@ -68,10 +69,12 @@ class DenseMatrix(Matrix):
         return self._kept[key]
 
     def _split(self, cliques: np.ndarray, slots: np.ndarray) -> Iterator[_Run]:
+        """Long runs of rows on the same blocks each make one element. Otherwise each row makes its own."""
         N = len(cliques)
         changes = (cliques[1:] != cliques[:-1]).any(axis=1).nonzero()[0] if N >= LONG_RUN else ()
         stacked = LONG_RUN * (len(changes) + 1) <= N
-        starts = [0, *np.add(changes, 1)] if stacked else range(0, N, max(BATCH // slots.item(-1) ** 2, 1))
+        rows_at_once = max(BATCH // slots.item(-1) ** 2, 1)
+        starts = [0, *np.add(changes, 1)] if stacked else range(0, N, rows_at_once)
         for start, stop in pairwise([*starts, N]):
             count = 1 if stacked else stop - start
             yield _Run(slice(start, stop), count, *self._places(cliques[start : start + count], slots))
@@ -91,7 +94,9 @@ class DenseCholesky(Cholesky):
     def _factorize(self, diagonal: np.ndarray, freeze: bool) -> np.ndarray | None:
         H = self.matrix.values[:-1, :-1]
         scale = 1 / np.sqrt(diagonal)  # 0 for what is left out
-        self._scale, self._scaled, self._inverse = scale[:, None], scale[:, None] * H * scale, None
+        self._scale = scale[:, None]
+        self._scaled = self._scale * H * scale
+        self._inverse: np.ndarray | None = None  # L⁻¹, if the matrix is doubtful
         if scale.dot(scale) < np.inf and _clearly_definite(self._scaled):
             return (scale == 0).nonzero()[0]
 
@@ -100,7 +105,7 @@ class DenseCholesky(Cholesky):
         np.fill_diagonal(A, diagonal[kept])
         if not np.isfinite(A).all():
             return None
-        inverse = _semidefinite(A, ROUNDING if freeze else 0.0)
+        inverse = _inverse_factor(A, ROUNDING if freeze else 0.0)
         if not (freeze or inverse.diagonal().all()):
             return None
         self._inverse = np.zeros_like(H)
@@ -133,12 +138,14 @@ def _clearly_definite(A: np.ndarray) -> bool:
     return bool(L.diagonal().dot(diagonal) > 0)  # or there is a NaN
 
 
-def _semidefinite(A: np.ndarray, rounding: float) -> np.ndarray:
+def _inverse_factor(A: np.ndarray, rounding: float) -> np.ndarray:
     """L⁻¹ row by row, skipping the pivots that are lost in rounding. Its row j is v / √pivot."""
-    inverse, diagonal = np.zeros_like(A), np.abs(A.diagonal())
+    inverse = np.zeros_like(A)
+    diagonal = np.abs(A.diagonal())
     for j in range(len(A)):
         row = inverse @ A[j]
-        pivot, v = A[j, j] - row @ row, -row @ inverse
+        pivot = A[j, j] - row @ row
+        v = -row @ inverse
         v[j] = 1
         if pivot > max(NEGLIGIBLE * diagonal[j], rounding * v**2 @ diagonal):
             inverse[j] = v / np.sqrt(pivot)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,8 +18,15 @@ NEGLIGIBLE = 1e-13  # a pivot counts as zero below this part of its diagonal ent
 ROUNDING = 1e-15  # and when freezing also below this part of vᵀ diag(H) v, the scale of its rounding error
 
 
+class RowsOfJ(NamedTuple):
+    """Rows of the J of H = JᵀJ."""
+
+    J: np.ndarray  # (N, m, D)
+    coordinates: np.ndarray  # (N, D), as `Pattern.coordinates` gives them
+
+
 class Matrix(ABC):
-    """A symmetric matrix H on a structure, with a vector `gradient` that is summed beside it.
+    """A symmetric matrix H on a pattern, with a vector `gradient` that is summed beside it.
 
     >>> from hatvee.sparse import Structure
     >>> H = Structure([1, 1], [[[0, 1]]]).matrix()
@@ -57,25 +65,28 @@ class Matrix(ABC):
         D is the sum of the slots' `widths`. The columns of absent blocks are ignored. The N rows are the whole
         group, or a contiguous `part` of it.
         """
-        slots, span = self.pattern.slots(group, widths), range(len(self.pattern.groups[group]))[part]
+        slots = self.pattern.slots(group, widths)
+        span = range(len(self.pattern.groups[group]))[part]
         if span.step != 1:
             raise InputError(f"part is {part}; its step must be 1")
         rows = len(span)
-        r = _floats(r, "r", (rows, *(np.shape(r)[-1:] or (1,))))
-        J = _floats(J, "J", (*r.shape, int(slots[-1])))
+        m = np.shape(r)[-1] if np.ndim(r) else 1
+        r = _floats(r, "r", (rows, m))
+        J = _floats(J, "J", (rows, m, int(slots[-1])))
         weights = None if weights is None else _floats(weights, "weights", (rows,))
         if J.size:
             self._add_rows(group, span.start, slots, J, r, weights)
 
     def add_elements(self, group: int, widths: Sequence[int], elements: ArrayLike) -> None:
         """Add one symmetric matrix for each clique of the group, (N, D, D). They need not be definite."""
-        slots, rows = self.pattern.slots(group, widths), len(self.pattern.groups[group])
+        slots = self.pattern.slots(group, widths)
+        rows = len(self.pattern.groups[group])
         elements = _floats(elements, "elements", (rows, int(slots[-1]), int(slots[-1])))
         if elements.size:
             self._add_elements(group, slots, elements)
 
     def __matmul__(self, x: ArrayLike) -> np.ndarray:
-        return self._multiply(_columns(x, "x", self.pattern.size)).reshape(np.shape(x))
+        return self._multiply(_as_columns(x, "x", self.pattern.size)).reshape(np.shape(x))
 
     @abstractmethod
     def diagonal(self) -> np.ndarray:
@@ -135,13 +146,14 @@ class Cholesky(ABC):
         diagonal[held] = np.inf  # an infinitely stiff coordinate does not move
         dropped = self._factorize(diagonal, bool(freeze))
         if dropped is not None:
-            self.frozen, self._valid = dropped[~held[dropped]], True
+            self.frozen = dropped[~held[dropped]]
+            self._valid = True
         return self._valid
 
     def solve(self, b: ArrayLike) -> np.ndarray:
         """The x of (H + diag(shift)) x = b, for b of shape (size,) or (size, k)."""
         self._require_valid()
-        return self._solve(_columns(b, "b", self.matrix.pattern.size)).reshape(np.shape(b))
+        return self._solve(_as_columns(b, "b", self.matrix.pattern.size)).reshape(np.shape(b))
 
     def inverse_blocks(self, blocks: ArrayLike | None = None) -> np.ndarray:
         """Diagonal blocks of the inverse, (*blocks.shape, s, s), for blocks of one size s; by default all."""
@@ -152,7 +164,8 @@ class Cholesky(ABC):
             return np.zeros((*chosen.shape, 0, 0))
         if chosen.dtype.kind not in "iu" or chosen.min() < 0 or chosen.max() >= len(sizes):
             raise InputError(f"blocks is {chosen}; it must hold integers from 0 to {len(sizes) - 1}")
-        size, largest = int(sizes[chosen].min()), sizes[chosen].max()
+        size = int(sizes[chosen].min())
+        largest = sizes[chosen].max()
         if size != largest:
             raise InputError(f"blocks of sizes {size} and {largest} were asked for; ask for one size at once")
         return self._inverse_blocks(chosen.astype(np.int64).ravel(), size).reshape(*chosen.shape, size, size)
@@ -199,6 +212,6 @@ def _floats(values: ArrayLike, name: str, shape: tuple[int, ...]) -> np.ndarray:
     return array
 
 
-def _columns(values: ArrayLike, name: str, size: int) -> np.ndarray:
+def _as_columns(values: ArrayLike, name: str, size: int) -> np.ndarray:
     array = _floats(values, name, (size, *np.shape(values)[1:2]))
     return array[:, None] if array.ndim == 1 else array

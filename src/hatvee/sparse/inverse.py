@@ -9,105 +9,160 @@ Z[R, R] lies within the panel's ancestors, so the panels are visited from the la
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from hatvee import memory
 from hatvee.native.kernels import Pointer, inline, kernel
 from hatvee.native.kernels.basics import PADDING, at
 from hatvee.native.kernels.product import add_product
-from hatvee.native.kernels.sizes import begin, begins, length, running, spans
-from hatvee.sparse.layout import Layout, Panels, extent
+from hatvee.native.kernels.sizes import begin, begins, length, spans
+from hatvee.sparse.layout import Layout, Panels, below_square, depth_of, extent
+
+
+class _Tree(NamedTuple):
+    count: int  # of panels
+    parent: Pointer  # of each panel
+    panel_of: Pointer  # each block
+
+
+class _Scratch(NamedTuple):
+    """Room for the work on one panel."""
+
+    V: Pointer  # [T⁻¹; U]
+    transposed: Pointer  # [-T⁻¹; U]ᵀ
+    square: Pointer  # Z[R, R]
+    where: Pointer  # the row of each block of R in an ancestor
 
 
 def inverse_blocks(layout: Layout, L: np.ndarray, blocks: np.ndarray, size: int) -> np.ndarray:
     """The diagonal blocks of Z for the caller's `blocks`, which all have this size."""
-    s, rank = layout.panels.values, layout.analysis.rank[blocks]
-    panel = layout.analysis.panel_of[rank]
+    panels = layout.panels.values
+    position = layout.analysis.position[blocks]
+    panel = layout.analysis.panel_of[position]
     Z = _selected(layout, L, panel, spare=4 * len(blocks) * size**2)
-    height = spans(s.level, s.row_start)[panel, None, None]
-    corner = (begins(s.offset, rank) - begins(s.offset, s.first[panel]))[:, None, None]
+
+    height = spans(panels.level, panels.row_start)[panel]
+    left = begins(panels.offset, position) - begins(panels.offset, panels.first[panel])
+    corner = panels.start[panel] + left * (height + 1)
     i, j = np.indices((size, size))
-    return Z[s.start[panel, None, None] + (corner + np.minimum(i, j)) * height + corner + np.maximum(i, j)]
+    return Z[corner[:, None, None] + np.minimum(i, j) * height[:, None, None] + np.maximum(i, j)]
 
 
 def inverse_entries(layout: Layout, L: np.ndarray, sizes: np.ndarray, i: np.ndarray, j: np.ndarray) -> np.ndarray:
     """Z[i, j] for the caller's coordinates, and NaN where the factor has no entry."""
-    analysis, s, n = layout.analysis, layout.panels.values, len(sizes)
-    rank = analysis.rank.astype(np.int64).repeat(sizes)
-    inside = np.arange(len(rank)) - running(sizes)[:-1].repeat(sizes)
-    place, panel = begins(s.offset, rank) + inside, analysis.panel_of[rank].astype(np.int64)
+    analysis = layout.analysis
+    panels = layout.panels.values
+
+    # For each of the caller's coordinates: its column of L, and an index of Z to which levels in that are added.
+    column = layout.columns(sizes)
+    position = analysis.position.astype(np.int64).repeat(sizes)
+    within_block = column - begins(panels.offset, position)
+    panel = analysis.panel_of[position].astype(np.int64)
+    height = spans(panels.level, panels.row_start)[panel]
+    left = column - begins(panels.offset, panels.first[panel])
+    column_base = panels.start[panel] + left * height - begins(panels.level, panels.row_start[panel])
     Z = _selected(layout, L, panel, spare=12 * np.broadcast(i, j).size)
 
-    column, row = np.where(place[i] < place[j], i, j), np.where(place[i] < place[j], j, i)
-    stored = n * np.arange(analysis.panels).repeat(np.diff(s.row_start)) + s.rows  # rises
-    wanted = (n * panel)[column] + rank[row]
+    # Look for the later coordinate's block among the rows of the earlier one's panel. These keys rise.
+    earlier = np.where(column[i] < column[j], i, j)
+    later = np.where(column[i] < column[j], j, i)
+    stored = len(sizes) * np.arange(analysis.panels).repeat(np.diff(panels.row_start)) + panels.rows
+    wanted = (len(sizes) * panel)[earlier] + position[later]
     q = stored.searchsorted(wanted)
-    across = (place - begins(s.offset, s.first[panel])) * spans(s.level, s.row_start)[panel]
-    top = s.start[panel] + across - begins(s.level, s.row_start[panel])  # of each coordinate's column
-    return np.where(stored[q] == wanted, Z.take(top[column] + begins(s.level, q) + inside[row], mode="clip"), np.nan)
+    found = Z.take(column_base[earlier] + begins(panels.level, q) + within_block[later], mode="clip")
+    return np.where(stored[q] == wanted, found, np.nan)
 
 
-def _selected(layout: Layout, L: np.ndarray, panels: np.ndarray, spare: int) -> np.ndarray:
-    """Z, laid out as L, for these panels at least. There must be room for `spare` numbers beside it."""
-    analysis, s = layout.analysis, layout.panels.values
-    tallest, widest = int(spans(s.level, s.row_start).max()), int(spans(s.offset, s.first).max())
+def _selected(layout: Layout, L: np.ndarray, chosen: np.ndarray, spare: int) -> np.ndarray:
+    """Z, laid out as L, for the `chosen` panels at least. There must be room for `spare` numbers beside it."""
+    analysis = layout.analysis
+    panels = layout.panels.values
+    blocks = len(analysis.order)
+    tallest = int(spans(panels.level, panels.row_start).max())
+    widest = int(spans(panels.offset, panels.first).max())
     needed = len(L) + tallest * (tallest + 2 * widest) + spare
-    memory.require(8 * needed, f"the covariance of {begins(s.offset, len(analysis.rank)):,} unknowns")
-    wanted = np.zeros(analysis.panels + 1, np.int64)
-    wanted[panels] = 1
-    Z, square = np.zeros(len(L)), np.zeros(tallest**2 + PADDING)
-    strips = np.zeros((2, tallest * widest + PADDING))
-    tree = analysis.parent, analysis.panel_of, wanted, np.empty(len(analysis.rank), np.int64)
-    _invert(analysis.panels, layout.panels, *tree, L, Z, square, *strips)
+    memory.require(8 * needed, f"the covariance of {begins(panels.offset, blocks):,} unknowns")
+
+    wanted = np.zeros(analysis.panels + 1, bool)
+    wanted[chosen] = True
+    scratch = _Scratch(
+        V=np.zeros(tallest * widest + PADDING),
+        transposed=np.zeros(tallest * widest + PADDING),
+        square=np.zeros(tallest**2 + PADDING),
+        where=np.empty(blocks, np.int64),
+    )
+    Z = np.zeros(len(L))
+    _invert(layout.panels, _Tree(analysis.panels, analysis.parent, analysis.panel_of), wanted, L, Z, scratch)
     return Z
 
 
 @kernel
-def _invert(count: int, s: Panels, *arrays: Pointer) -> None:
+def _invert(panels: Panels, tree: _Tree, wanted: Pointer, L: Pointer, Z: Pointer, scratch: _Scratch) -> None:
     """Fill the zeros of Z, which is laid out as L, for the wanted panels and their ancestors."""
-    parent, panel_of, wanted, where, L, Z, square, V, transposed = arrays
-    for p in range(count):
-        wanted[parent[p]] |= wanted[p]
-    for p in range(count - 1, -1, -1):
+    for p in range(tree.count):
+        wanted[tree.parent[p]] |= wanted[p]
+    for p in range(tree.count - 1, -1, -1):
         if not wanted[p]:
             continue
-        _, width, height = extent(s, p)
-        base, end = begin(s.level, s.row_start[p]) + width, s.row_start[p + 1]
-        panel, result, below = at(L, s.start[p]), at(Z, s.start[p]), height - width
+        _, width, height = extent(panels, p)
+        below = height - width
+        _divide_by_square(at(L, panels.start[p]), width, height, scratch)
+        _gather_square(panels, tree.panel_of, p, Z, scratch)
 
-        # V = [I; B] T⁻¹ = [T⁻¹; U], from its last column to its first.
-        for j in range(width - 1, -1, -1):
-            column = at(V, j * height)
-            for i in range(height):
-                column[i] = panel[j * height + i] if i >= width else 1.0 if i == j else 0.0
-            later = at(panel, j * height + j + 1)
-            add_product(height, 1, width - 1 - j, -1.0, at(column, height), height, later, 1, 0, column, 0)
-            for i in range(height):
-                column[i] *= panel[j * height + j]
-                transposed[i * width + j] = column[i] if i >= width else -column[i]
+        upper = at(Z, panels.start[p])  # Z[own, own]
+        lower = at(upper, width)  # Z[R, own]
+        U = at(scratch.V, width)
+        U_transposed = at(scratch.transposed, width * width)
+        add_product(below, width, below, -1.0, scratch.square, below, U, 1, height, lower, height)
+        add_product(width, width, width, -1.0, scratch.transposed, width, scratch.V, 1, height, upper, height)
+        add_product(width, width, below, -1.0, U_transposed, width, lower, 1, height, upper, height)
 
-        # Gather Z[R, R], a column of blocks at a time.
-        ancestor = -1
-        for a in range(s.row_start[p] + s.first[p + 1] - s.first[p], end):
-            if panel_of[s.rows[a]] != ancestor:
-                ancestor = panel_of[s.rows[a]]
-                q = s.row_start[ancestor]
-                for b in range(a, end):
-                    q = _find(s.rows, q, s.row_start[ancestor + 1], s.rows[b])
-                    where[b - s.row_start[p]] = begin(s.level, q) - begin(s.level, s.row_start[ancestor])
-            stride = extent(s, ancestor)[2]
-            for c in range(length(s.level, a)):
-                source = at(Z, s.start[ancestor] + (where[a - s.row_start[p]] + c) * stride)
-                j = begin(s.level, a) - base + c
-                for b in range(a, end):
-                    part, i = at(source, where[b - s.row_start[p]]), begin(s.level, b) - base
-                    for k in range(c if a == b else 0, length(s.level, b)):
-                        square[j * below + i + k] = square[(i + k) * below + j] = part[k]
 
-        lower = at(result, width)
-        add_product(below, width, below, -1.0, square, below, at(V, width), 1, height, lower, height)
-        add_product(width, width, width, -1.0, transposed, width, V, 1, height, result, height)
-        add_product(width, width, below, -1.0, at(transposed, width * width), width, lower, 1, height, result, height)
+@inline
+def _divide_by_square(panel: Pointer, width: int, height: int, scratch: _Scratch) -> None:
+    """V = [I; B] T⁻¹ = [T⁻¹; U], from its last column to its first."""
+    for j in range(width - 1, -1, -1):
+        column = at(scratch.V, j * height)
+        source = at(panel, j * height)
+        for i in range(width):
+            column[i] = 1.0 if i == j else 0.0
+        for i in range(width, height):
+            column[i] = source[i]
+        later_columns = at(column, height)
+        add_product(height, 1, width - 1 - j, -1.0, later_columns, height, at(source, j + 1), 1, 0, column, 0)
+        for i in range(height):
+            column[i] *= source[j]  # the reciprocal of T's diagonal
+            scratch.transposed[i * width + j] = column[i] if i >= width else -column[i]
+
+
+@inline
+def _gather_square(panels: Panels, panel_of: Pointer, p: int, Z: Pointer, scratch: _Scratch) -> None:
+    """Copy Z[R, R] out of the ancestors of panel p, a column of blocks at a time."""
+    low = below_square(panels, p)
+    end = panels.row_start[p + 1]
+    base = begin(panels.level, low)
+    side = begin(panels.level, end) - base
+    ancestor = -1
+    for a in range(low, end):
+        if panel_of[panels.rows[a]] != ancestor:
+            ancestor = panel_of[panels.rows[a]]
+            q = panels.row_start[ancestor]
+            for b in range(a, end):
+                q = _find(panels.rows, q, panels.row_start[ancestor + 1], panels.rows[b])
+                scratch.where[b - low] = depth_of(panels, ancestor, q)
+        stride = extent(panels, ancestor).height
+        for c in range(length(panels.level, a)):
+            column = at(Z, panels.start[ancestor] + (scratch.where[a - low] + c) * stride)
+            j = begin(panels.level, a) - base + c
+            for b in range(a, end):
+                source = at(column, scratch.where[b - low])
+                i = begin(panels.level, b) - base
+                for k in range(c if a == b else 0, length(panels.level, b)):
+                    value = source[k]
+                    scratch.square[j * side + i + k] = value
+                    scratch.square[(i + k) * side + j] = value
 
 
 @inline
@@ -115,5 +170,8 @@ def _find(values: Pointer, low: int, high: int, value: int) -> int:
     """The place of a value in a sorted range."""
     while values[low] != value:
         middle = (low + high) >> 1
-        low, high = (middle, high) if values[middle] <= value else (low, middle)
+        if values[middle] <= value:
+            low = middle
+        else:
+            high = middle
     return low

@@ -9,18 +9,18 @@ import numpy as np
 from hatvee.native.kernels import Constant, Flat, Pointer, inline
 from hatvee.native.kernels.basics import at
 from hatvee.native.kernels.sizes import UNROLLED, Starts, begin, begins, running, spans
-from hatvee.sparse.analysis import Analysis
+from hatvee.sparse.analysis import Analysis, Updates
+from hatvee.sparse.graph import Lists
 from hatvee.sparse.pattern import Pattern
 
 
 class Entries(NamedTuple):
-    """The stored blocks of H. Each is a dense matrix by columns. Blocks are named by rank."""
+    """The stored blocks of H. Each is a dense matrix by columns. Blocks are named by position."""
 
     row: Pointer
     column: Pointer
     start: Starts  # of each entry's numbers
-    column_start: Pointer  # column j has column_entries[column_start[j]:column_start[j + 1]]
-    column_entries: Pointer
+    of_column: Lists
     order: Pointer  # the caller's number for each block
     origin: Starts  # of each block, by that number, in the caller's vectors
 
@@ -34,50 +34,77 @@ class Panels(NamedTuple):
     row_start: Pointer  # panel p has the blocks rows[row_start[p]:row_start[p + 1]]
     rows: Pointer
     level: Starts  # of each of `rows`, as if all panels stood on one another
-    update_start: Pointer  # panel p is the target of the updates update_start[p]:update_start[p + 1]
-    update_source: Pointer  # the earlier panel that each comes from
-    update_row: Pointer  # the first q of that panel whose rows[q] lies in the target
+    updates: Updates
+
+
+class Extent(NamedTuple):
+    """A panel's measures, in scalars."""
+
+    first: int  # column
+    width: int
+    height: int
 
 
 @inline
-def extent(s: Panels, p: int) -> tuple[int, int, int]:
-    """A panel's first column, its width and its height, in scalars."""
-    first = begin(s.offset, s.first[p])
-    height = begin(s.level, s.row_start[p + 1]) - begin(s.level, s.row_start[p])
-    return first, begin(s.offset, s.first[p + 1]) - first, height
+def extent(panels: Panels, p: int) -> Extent:
+    first = begin(panels.offset, panels.first[p])
+    end = begin(panels.offset, panels.first[p + 1])
+    return Extent(first, end - first, depth_of(panels, p, panels.row_start[p + 1]))
 
 
 @inline
-def part(e: Entries, x: Pointer, k: int, block: int) -> Pointer:
-    """A block's rows of one of the caller's arrays (size, k)."""
-    return at(x, k * begin(e.origin, e.order[block]))
+def depth_of(panels: Panels, p: int, q: int) -> int:
+    """How many scalar rows of panel p lie above its block `rows[q]`."""
+    return begin(panels.level, q) - begin(panels.level, panels.row_start[p])
 
 
-def _starts(a: Analysis, common: int, sizes: np.ndarray, offsets: np.ndarray) -> tuple[Starts, ...]:
-    """The `origin`, `offset` and `level` of blocks, and the `start` of entries."""
-    if common in UNROLLED:
-        return Constant(common), Constant(common), Constant(common), Constant(common**2)
-    size = sizes[a.order]
-    return offsets, running(size), running(size[a.rows]), running(size[a.entry_row] * size[a.entry_column])
+@inline
+def below_square(panels: Panels, p: int) -> int:
+    """Where the rows of panel p begin that are not its own columns."""
+    return panels.row_start[p] + panels.first[p + 1] - panels.first[p]
+
+
+@inline
+def block_rows(entries: Entries, x: Pointer, k: int, block: int) -> Pointer:
+    """The rows of one of the caller's arrays (size, k) that belong to the block at this position."""
+    return at(x, k * begin(entries.origin, entries.order[block]))
 
 
 class Layout:
-    """An analysis with sizes, whose `common` value is 0 if they differ."""
+    """An analysis with the sizes of a pattern. If all blocks have one of the usual sizes, that is compiled in."""
 
     def __init__(self, pattern: Pattern, analysis: Analysis) -> None:
-        common, sizes, offsets = pattern.smallest if pattern.uniform else 0, pattern.sizes, pattern.offsets
-        a = self.analysis = analysis
-        self.unit = common if common in UNROLLED else 1
-        origin, offset, level, start = _starts(a, common, sizes, offsets)
-        columns = a.column_start, a.column_entries
-        self.entries = Flat(Entries(a.entry_row, a.entry_column, start, *columns, a.order, origin))
-        self.matrix_size = int(begins(start, len(a.entry_row)))
+        self.analysis = analysis
+        origin: Starts
+        offset: Starts
+        level: Starts
+        entry_start: Starts
+        if pattern.uniform and pattern.smallest in UNROLLED:
+            self.unit = pattern.smallest
+            origin = offset = level = Constant(self.unit)
+            entry_start = Constant(self.unit**2)
+        else:
+            self.unit = 1
+            sizes = pattern.sizes[analysis.order]
+            origin = pattern.offsets
+            offset = running(sizes)
+            level = running(sizes[analysis.rows])
+            entry_start = running(sizes[analysis.entry_row] * sizes[analysis.entry_column])
 
-        width, height = spans(offset, a.first), spans(level, a.row_start)
-        areas, updates = width * height, (a.update_start, a.update_source, a.update_row)
-        self.panels = Flat(Panels(a.first, offset, running(areas), a.row_start, a.rows, level, *updates))
-        self.factor_size = int(self.panels.values.start[-1])
-        self.operations = int((areas * height).sum())  # about, in a factorisation
+        entries = Entries(
+            analysis.entry_row, analysis.entry_column, entry_start, analysis.column_entries, analysis.order, origin
+        )
+        self.entries = Flat(entries)
+        self.matrix_size = int(begins(entry_start, len(analysis.entry_row)))
+
+        heights = spans(level, analysis.row_start)
+        areas = spans(offset, analysis.first) * heights
+        panels = Panels(
+            analysis.first, offset, running(areas), analysis.row_start, analysis.rows, level, analysis.updates
+        )
+        self.panels = Flat(panels)
+        self.factor_size = int(panels.start[-1])
+        self.operations = int((areas * heights).sum())  # about, in a factorisation
 
     def piece(self, count: int) -> Starts:
         """A count for a kernel, as the length of one piece. The usual ones are compiled in."""
@@ -88,3 +115,8 @@ class Layout:
         if starts.tolist() == [0, self.unit, 2 * self.unit]:
             return Constant(2), Constant(self.unit)
         return np.array([0, len(starts) - 1]), starts
+
+    def columns(self, sizes: np.ndarray) -> np.ndarray:
+        """The factor's column for each of the caller's coordinates."""
+        block_columns = begins(self.panels.values.offset, self.analysis.position)
+        return (block_columns - running(sizes)[:-1]).repeat(sizes) + np.arange(sizes.sum())

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from hatvee.lazy import lazy
 from hatvee.sparse.dense import DenseMatrix
-from hatvee.sparse.interface import Matrix
+from hatvee.sparse.interface import Cholesky, Matrix, RowsOfJ
 from hatvee.sparse.pattern import Pattern
 
 if TYPE_CHECKING:
@@ -39,9 +39,7 @@ class Structure(Pattern):
             self.analysis = like.analysis
             self.groups = like.groups  # one copy is enough
         if self.analysis is None and self.size > DENSE_LIMIT:
-            from hatvee.sparse.analysis import Analysis
-
-            self.analysis = Analysis(self)
+            self.analysis = self._analyze()
 
     def resized(self, sizes: ArrayLike) -> Structure:
         """The same graph with other sizes, one for all blocks or one each. It is not analysed again.
@@ -63,10 +61,24 @@ class Structure(Pattern):
 
         return BlockMatrix(self, self.layout)
 
+    def factor_of_rows(self, H: Matrix, groups: Sequence[RowsOfJ], fixed: np.ndarray) -> Cholesky | None:
+        """The factor of H = JᵀJ, with free directions frozen, made from the rows of J to twice the usual digits.
+
+        This is much dearer than `factorize`, and gives None where it would take more than some seconds longer.
+        """
+        from hatvee.sparse.givens import GivensCholesky
+
+        factor = GivensCholesky(H, self.layout)
+        return factor if factor.rotate_in(groups, fixed) else None
+
     @lazy
     def layout(self) -> Layout:
         """Where each number of a sparse matrix and of its factor is stored."""
         from hatvee.sparse.layout import Layout
 
-        assert self.analysis is not None
-        return Layout(self, self.analysis)
+        return Layout(self, self.analysis or self._analyze())
+
+    def _analyze(self) -> Analysis:
+        from hatvee.sparse.analysis import Analysis
+
+        return Analysis(self)

@@ -9,6 +9,7 @@ A column of blocks is read as several short streams, which processors foresee ba
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,150 +19,228 @@ from hatvee.native.kernels.basics import AHEAD, at, claim, prefetch, publish, sh
 from hatvee.native.kernels.product import add_block_times, add_transpose_times, padded
 from hatvee.native.kernels.simd import add_scaled_rows, scaled_copy
 from hatvee.native.kernels.sizes import Starts, begin, length, registers, unrolled
-from hatvee.sparse.layout import Entries, Layout, Panels, extent, part
+from hatvee.sparse.layout import Entries, Layout, Panels, below_square, block_rows, depth_of, extent
 
 NUMBERS_PER_THREAD = 7e5  # t threads are worth waking for a factor of t² times so many numbers
 
 
+class _Factor(NamedTuple):
+    entries: Entries
+    panels: Panels
+    L: Pointer
+    parent: Pointer  # of each panel
+    count: int  # of panels
+
+
+class _Sweep(NamedTuple):
+    """One pass over the panels, as one thread sees it."""
+
+    tasks: Pointer
+    count: int
+    taken: Pointer  # a flag for each task, at its first panel
+    done: Pointer  # a flag for each panel
+
+
+class _Vectors(NamedTuple):
+    """The k right-hand sides (size, k), which become the solutions."""
+
+    x: Pointer
+    k: int
+
+
+class _Column(NamedTuple):
+    """The column of a panel that one of its own blocks heads."""
+
+    values: Pointer  # an address to which levels are added
+    width: int
+    top: int  # the level of the panel's first row
+    height: int  # of the panel
+
+
 def solve(layout: Layout, L: np.ndarray, b: np.ndarray) -> np.ndarray:
     """L⁻ᵀL⁻¹b, for b (size, k)."""
-    x, analysis = padded(b), layout.analysis
+    analysis = layout.analysis
+    x = padded(b)
+    factor = _Factor(layout.entries, layout.panels, L, analysis.parent, analysis.panels)  # type: ignore[arg-type]
     shares = analysis.tasks(threads.count(most=int(math.sqrt(len(L) / NUMBERS_PER_THREAD))))
-    sizes = len(shares[0]), analysis.panels, layout.entries, layout.panels, layout.piece(b.shape[1])
-    shared = *sizes, analysis.parent, np.zeros(4 * analysis.panels, np.int8), L, x
-    # A thread's own subtrees come last in the next one's list, which it therefore takes on the way back.
-    _solve.side_by_side((*shared, *lists) for lists in zip(shares, shares[1:] + shares[:1], strict=True))
+    taken, done, taken_back, done_back = np.zeros((4, analysis.panels), np.int8)
+    calls = []
+    for worker, tasks in enumerate(shares):
+        # A thread's own subtrees come last in the next one's list, which it therefore takes on the way back.
+        forward = _Sweep(tasks, len(tasks), taken, done)
+        backward = _Sweep(shares[(worker + 1) % len(shares)], len(tasks), taken_back, done_back)
+        calls.append((factor, forward, backward, layout.piece(b.shape[1]), x))
+    _solve.side_by_side(calls)
     return x[: b.size].reshape(b.shape)
 
 
 @kernel
-def _solve(count: int, panels: int, e: Entries, s: Panels, *arrays: Pointer | Starts) -> None:
-    vectors, parent, taken, L, x, tasks, back = arrays
-    done, taken_back, done_back = at(taken, panels), at(taken, 2 * panels), at(taken, 3 * panels)  # a flag a panel
-    k = length(vectors, 0)
-    for task in range(count):
-        low, high = tasks[2 * task], tasks[2 * task + 1]
-        if claim(at(taken, low)):
-            for p in range(low, high if low else 0):  # nothing comes before the first task
-                _collect(e, s, L, p, low, done, k, x)
+def _solve(factor: _Factor, forward: _Sweep, backward: _Sweep, columns: Starts, x: Pointer) -> None:
+    panels = factor.panels
+    vectors = _Vectors(x, length(columns, 0))
+    for task in range(forward.count):
+        low = forward.tasks[2 * task]
+        high = forward.tasks[2 * task + 1]
+        if claim(at(forward.taken, low)):
+            if low > 0:  # nothing comes before the first task
+                for p in range(low, high):
+                    _collect(factor, p, low, forward.done, vectors)
             for p in range(low, high):
-                end = _rows_before(s, p, s.first[high])
-                for q in range(s.row_start[p], _below(s, p)):
-                    _forward(e, s, L, p, q, end, k, x)
-                publish(at(done, p))
-    for task in range(count - 1, -1, -1):
-        low, high = back[2 * task], back[2 * task + 1]
-        if claim(at(taken_back, low)):
+                end = _rows_before(panels, p, panels.first[high])
+                for q in range(panels.row_start[p], below_square(panels, p)):
+                    _forward(factor, p, q, end, vectors)
+                publish(at(forward.done, p))
+
+    for task in range(backward.count - 1, -1, -1):
+        low = backward.tasks[2 * task]
+        high = backward.tasks[2 * task + 1]
+        if claim(at(backward.taken, low)):
             for p in range(high - 1, low - 1, -1):
-                wait_for(at(done, p))
-                if parent[p] < panels:
-                    wait_for(at(done_back, parent[p]))
-                for q in range(_below(s, p) - 1, s.row_start[p] - 1, -1):
-                    _backward(e, s, L, p, q, k, x)
-                publish(at(done_back, p))
+                wait_for(at(forward.done, p))
+                if factor.parent[p] < factor.count:
+                    wait_for(at(backward.done, factor.parent[p]))
+                for q in range(below_square(panels, p) - 1, panels.row_start[p] - 1, -1):
+                    _backward(factor, p, q, vectors)
+                publish(at(backward.done, p))
 
 
 @inline
-def _collect(e: Entries, s: Panels, L: Pointer, target: int, low: int, done: Pointer, k: int, x: Pointer) -> None:
+def _collect(factor: _Factor, target: int, low: int, done: Pointer, vectors: _Vectors) -> None:
     """Take from a panel's rows of x the part of the panels before `low`, which belong to other tasks."""
-    for update in range(s.update_start[target], s.update_start[target + 1]):
-        p = s.update_source[update]
+    panels = factor.panels
+    for update in range(panels.updates.start[target], panels.updates.start[target + 1]):
+        p = panels.updates.source[update]
         if p >= low:
             break
         wait_for(at(done, p))
-        end = _rows_before(s, p, s.first[target + 1])
-        for q in range(s.row_start[p], _below(s, p)):
-            _subtract(e, s, L, p, q, s.update_row[update], end, k, part(e, x, k, s.rows[q]), x)
+        end = _rows_before(panels, p, panels.first[target + 1])
+        for q in range(panels.row_start[p], below_square(panels, p)):
+            solved = _unknowns(factor, q, vectors)
+            _subtract(factor, _column(factor, p, q), solved, panels.updates.row[update], end, vectors)
 
 
 @inline
-def _forward(e: Entries, s: Panels, L: Pointer, p: int, q: int, end: int, k: int, x: Pointer) -> None:
+def _forward(factor: _Factor, p: int, q: int, end: int, vectors: _Vectors) -> None:
     """Solve for the block `rows[q]` of panel p, and take its part from the later ones before `end`."""
-    column, top, height = _column(s, L, p, q)
-    n, T, home = length(s.level, q), at(column, begin(s.level, q)), part(e, x, k, s.rows[q])
-    own = registers(n, k, home)
-    _copy(n, k, home, own)
-    prefetch(at(column, top + n * (height - top + begin(s.level, q)) + AHEAD), n * n)
+    column = _column(factor, p, q)
+    n = column.width
+    level = begin(factor.panels.level, q)
+    T = at(column.values, level)
+    home = _unknowns(factor, q, vectors)
+    own = _Vectors(registers(n, vectors.k, home), vectors.k)
+    _copy(n, vectors.k, home, own.x)
+    prefetch(at(_next_column(column), n * level), n * n)
     for j in range(n):
-        _substitute(n, k, j, 0, j, at(T, j), height, T[j * height + j], own)
-    _copy(n, k, own, home)
-    _subtract(e, s, L, p, q, q + 1, end, k, own, x)
+        _substitute(n, j, 0, j, at(T, j), column.height, T[j * column.height + j], own)
+    _copy(n, vectors.k, own.x, home)
+    _subtract(factor, column, own.x, q + 1, end, vectors)
 
 
 @inline
-def _subtract(
-    e: Entries, s: Panels, L: Pointer, p: int, q: int, low: int, end: int, k: int, own: Pointer, x: Pointer
-) -> None:
-    """Take the part of the solved block `rows[q]`, which is `own`, from the blocks `rows[low:end]`."""
-    column, top, height = _column(s, L, p, q)
-    n = length(s.level, q)
-    later = at(column, top + n * (height - top) + AHEAD)  # as much is fetched as is read
+def _subtract(factor: _Factor, column: _Column, solved: Pointer, low: int, end: int, vectors: _Vectors) -> None:
+    """Take the column times its `solved` unknowns from the blocks `rows[low:end]`."""
+    later = _next_column(column)
     for b in range(low, end):
         short_loop()
-        block = at(column, begin(s.level, b))
-        prefetch(at(later, n * begin(s.level, b)), n * length(s.level, b))
-        add_block_times(k, length(s.level, b), n, -1.0, block, height, own, part(e, x, k, s.rows[b]))
+        level = begin(factor.panels.level, b)
+        rows = length(factor.panels.level, b)
+        prefetch(at(later, column.width * level), column.width * rows)  # as much is fetched as is read
+        block = at(column.values, level)
+        add_block_times(
+            vectors.k, rows, column.width, -1.0, block, column.height, solved, _unknowns(factor, b, vectors)
+        )
 
 
 @inline
-def _backward(e: Entries, s: Panels, L: Pointer, p: int, q: int, k: int, x: Pointer) -> None:
+def _backward(factor: _Factor, p: int, q: int, vectors: _Vectors) -> None:
     """Take the later blocks' part from `rows[q]`, and solve for it."""
-    column, top, height = _column(s, L, p, q)
-    n, T, home = length(s.level, q), at(column, begin(s.level, q)), part(e, x, k, s.rows[q])
-    own = registers(n, k, home)
-    _copy(n, k, home, own)
-    earlier = at(column, top - n * (height + top) - AHEAD)
-    terms, lanes = registers(n, n, home), k == 1 and unrolled(n)  # the lanes of Lᵀx are added up only at the end
-    for i in range(n * n if lanes else 0):
-        terms[i] = 0.0
-    for b in range(s.row_start[p + 1] - 1, q, -1):
+    panels = factor.panels
+    column = _column(factor, p, q)
+    n = column.width
+    height = column.height
+    home = _unknowns(factor, q, vectors)
+    own = _Vectors(registers(n, vectors.k, home), vectors.k)
+    _copy(n, vectors.k, home, own.x)
+
+    # For one vector and a constant size, the terms of Lᵀx stay in vector lanes, and are added up only at the end.
+    in_lanes = vectors.k == 1 and unrolled(n)
+    terms = registers(n, n, home)
+    if in_lanes:
+        for i in range(n * n):
+            terms[i] = 0.0
+    earlier = _previous_column(column)
+    for b in range(panels.row_start[p + 1] - 1, q, -1):
         short_loop()
-        block = at(column, begin(s.level, b))
-        prefetch(at(earlier, n * begin(s.level, b)), n * length(s.level, b))
-        if lanes:
-            add_scaled_rows(n, n, part(e, x, k, s.rows[b]), block, height, terms)
+        block = at(column.values, begin(panels.level, b))
+        rows = length(panels.level, b)
+        prefetch(at(earlier, n * begin(panels.level, b)), n * rows)
+        solved = _unknowns(factor, b, vectors)
+        if in_lanes:
+            add_scaled_rows(n, n, solved, block, height, terms)
         else:
-            add_transpose_times(k, length(s.level, b), n, -1.0, block, height, part(e, x, k, s.rows[b]), own)
-    for j in range(n if lanes else 0):
-        for i in range(n):
-            own[j] -= terms[j * n + i]
-    prefetch(at(earlier, n * begin(s.level, q)), n * n)
+            add_transpose_times(vectors.k, rows, n, -1.0, block, height, solved, own.x)
+    if in_lanes:
+        for j in range(n):
+            for i in range(n):
+                own.x[j] -= terms[j * n + i]
+
+    T = at(column.values, begin(panels.level, q))
+    prefetch(at(earlier, n * begin(panels.level, q)), n * n)
     for j in range(n - 1, -1, -1):
-        _substitute(n, k, j, j + 1, n, at(T, j * height), 1, T[j * height + j], own)
-    _copy(n, k, own, home)
+        _substitute(n, j, j + 1, n, at(T, j * height), 1, T[j * height + j], own)
+    _copy(n, vectors.k, own.x, home)
 
 
 @inline
-def _below(s: Panels, p: int) -> int:
-    """Where the rows of panel p begin that are not its own columns."""
-    return s.row_start[p] + s.first[p + 1] - s.first[p]
+def _substitute(n: int, j: int, low: int, high: int, T: Pointer, stride: int, reciprocal: float, own: _Vectors) -> None:
+    """Row j of a block's unknowns, less the solved rows low:high times T's numbers, and divided by the diagonal."""
+    x, k = own
+    for c in range(k):
+        value = x[j * k + c]
+        for i in range(n):  # all of the block, so that the loop unrolls
+            if low <= i < high:
+                value -= T[i * stride] * x[i * k + c]
+        x[j * k + c] = value * reciprocal
+
+
+# Addresses
 
 
 @inline
-def _rows_before(s: Panels, p: int, block: int) -> int:
+def _unknowns(factor: _Factor, q: int, vectors: _Vectors) -> Pointer:
+    """The rows of x that belong to the block `rows[q]`."""
+    return block_rows(factor.entries, vectors.x, vectors.k, factor.panels.rows[q])
+
+
+@inline
+def _rows_before(panels: Panels, p: int, block: int) -> int:
     """Where those rows of panel p end that come before this later block."""
-    end = s.row_start[p + 1]
-    while s.rows[end - 1] >= block:
+    end = panels.row_start[p + 1]
+    while panels.rows[end - 1] >= block:
         end -= 1
     return end
 
 
 @inline
-def _column(s: Panels, L: Pointer, p: int, q: int) -> tuple[Pointer, int, int]:
-    """The column of panel p that `rows[q]` heads, as an address to which levels are added, its top level and height."""
-    top, height = begin(s.level, s.row_start[p]), extent(s, p)[2]
-    return at(L, s.start[p] + (begin(s.level, q) - top) * height - top), top, height
+def _column(factor: _Factor, p: int, q: int) -> _Column:
+    """The column of panel p that `rows[q]` heads."""
+    panels = factor.panels
+    top = begin(panels.level, panels.row_start[p])
+    height = extent(panels, p).height
+    values = at(factor.L, panels.start[p] + depth_of(panels, p, q) * height - top)
+    return _Column(values, length(panels.level, q), top, height)
 
 
 @inline
-def _substitute(n: int, k: int, j: int, low: int, high: int, T: Pointer, stride: int, scale: float, x: Pointer) -> None:
-    """Row j of x less the solved rows low:high times T's numbers, and scaled."""
-    for c in range(k):
-        value = x[j * k + c]
-        for i in range(n):
-            if low <= i < high:
-                value -= T[i * stride] * x[i * k + c]
-        x[j * k + c] = value * scale
+def _next_column(column: _Column) -> Pointer:
+    """For prefetching: an address in the memory after the column, to which its width times a level is added."""
+    return at(column.values, column.top + column.width * (column.height - column.top) + AHEAD)
+
+
+@inline
+def _previous_column(column: _Column) -> Pointer:
+    """The same in the memory before the column."""
+    return at(column.values, column.top - column.width * (column.height + column.top) - AHEAD)
 
 
 @inline

@@ -3,6 +3,9 @@
 Each panel is computed by one thread, from earlier panels in a fixed order, so the result does not depend on
 the number of threads. The factor's diagonal is kept as reciprocals. A coordinate is left out by making
 its reciprocal and its column zero.
+
+The rounding error of a pivot grows with vᵀ diag(H) v. Forward substitution on random vectors of covariance diag(H)
+gives numbers with just that variance. So a factorisation that freezes carries some such *probes* along.
 """
 
 from __future__ import annotations
@@ -20,15 +23,37 @@ from hatvee.native.kernels.simd import COLUMNS, divide_strip, scaled_copy, sprea
 from hatvee.native.kernels.sizes import Starts, begin, hold, length, registers, run_length, unrolled
 from hatvee.sparse.interface import NEGLIGIBLE, ROUNDING, Cholesky, Matrix
 from hatvee.sparse.inverse import inverse_blocks, inverse_entries
-from hatvee.sparse.layout import Entries, Layout, Panels, extent, part
+from hatvee.sparse.layout import Entries, Layout, Panels, block_rows, depth_of, extent
 from hatvee.sparse.substitution import solve
 
-# The rounding error of a pivot grows with vᵀ diag(H) v. Forward substitution on random vectors of covariance
-# diag(H) gives numbers with just that variance, so freezing carries some such probes along.
 PROBES = 8
 SMALL = 200  # numbers; an update from so few goes block by block
+LOOK_AHEAD = 8  # entries of H that are prefetched before they are loaded
 OPERATIONS_PER_THREAD = 5e6  # t threads are worth waking for t² times this much work
 OPERATIONS_PER_UPDATE = 2e3  # what could be done in the time that it takes to set one up
+
+
+class _Job(NamedTuple):
+    """What all threads of one factorisation share."""
+
+    H: Pointer
+    last_entry: int  # of H
+    diagonal: Pointer  # takes the place of H's own, and is overwritten with the reciprocals of the factor's
+    L: Pointer
+    freeze: bool
+    probes: Pointer  # (size, PROBES), in the order of elimination
+    taken: Pointer  # a flag for each task, at its first panel
+    done: Pointer  # a flag for each panel
+    failed: Pointer  # one flag
+
+
+class _Scratch(NamedTuple):
+    """One thread's own memory."""
+
+    where: Pointer  # for `_Target`
+    heads: Pointer  # and these two for `_Pieces`
+    levels: Pointer
+    square: Pointer  # the top of a strip
 
 
 class _Target(NamedTuple):
@@ -42,28 +67,56 @@ class _Target(NamedTuple):
     freeze: bool
 
 
+class _Source(NamedTuple):
+    """Some columns of an earlier panel."""
+
+    values: Pointer  # an address to which levels are added
+    width: int
+    height: int
+    probes: Pointer
+
+
+class _Pieces(NamedTuple):
+    """The runs low:high of a source's rows. Run a begins at `levels[a]`, and at the target's block `heads[a]`."""
+
+    heads: Pointer
+    levels: Starts
+    low: int
+    high: int
+
+
 class SupernodalCholesky(Cholesky):
     """The factor as `Panels`."""
 
     def __init__(self, matrix: Matrix, layout: Layout) -> None:
         super().__init__(matrix)
-        self._layout, size = layout, matrix.pattern.size
-        count = self._layout.factor_size + PADDING
+        self._layout = layout
+        size = matrix.pattern.size
+        count = layout.factor_size + PADDING
         memory.require(8 * (count + (PROBES + 4) * size), f"the Cholesky factor of {size:,} unknowns")
         self._values = np.empty(count)
 
     def _factorize(self, diagonal: np.ndarray, freeze: bool) -> np.ndarray | None:
-        layout, analysis = self._layout, self._layout.analysis
-        work = layout.operations + OPERATIONS_PER_UPDATE * len(analysis.update_row)
+        layout = self._layout
+        analysis = layout.analysis
+        job = _Job(
+            H=self.matrix.values,
+            last_entry=len(analysis.entry_row) - 1,
+            diagonal=diagonal,
+            L=self._values,
+            freeze=freeze,
+            probes=np.empty(PROBES * len(diagonal) * freeze + PADDING),
+            taken=np.zeros(analysis.panels, np.int8),
+            done=np.zeros(analysis.panels, np.int8),
+            failed=np.zeros(1, np.int8),
+        )
+        work = layout.operations + OPERATIONS_PER_UPDATE * len(analysis.updates.row)
         workers = threads.count(most=int(math.sqrt(work / OPERATIONS_PER_THREAD)))
-        blocks, flags, failed = len(analysis.rank), np.zeros((2, analysis.panels), np.int8), np.zeros(1, np.int8)
-        probes = np.empty(PROBES * len(diagonal) * freeze + PADDING)
-        shared = layout.entries, layout.panels, *flags, failed, self.matrix.values, diagonal, self._values, probes
         _factorize.side_by_side(
-            (len(tasks), blocks, freeze, *shared, tasks, *np.empty((3, blocks + 1), np.int64), np.empty(COLUMNS**2))
+            (layout.entries, layout.panels, job, tasks, len(tasks), _scratch(len(analysis.order)))
             for tasks in analysis.tasks(workers)
         )
-        return None if failed[0] else (diagonal == 0).nonzero()[0]
+        return None if job.failed[0] else np.flatnonzero(diagonal == 0)
 
     def _solve(self, b: np.ndarray) -> np.ndarray:
         return solve(self._layout, self._values, b)
@@ -75,63 +128,78 @@ class SupernodalCholesky(Cholesky):
         return inverse_entries(self._layout, self._values, self.matrix.pattern.sizes, i, j)
 
 
+def _scratch(blocks: int) -> _Scratch:
+    where, heads, levels = np.empty((3, blocks + 1), np.int64)
+    return _Scratch(where, heads, levels, square=np.empty(COLUMNS**2))
+
+
 @kernel
-def _factorize(count: int, blocks: int, freeze: bool, e: Entries, s: Panels, *arrays: Pointer) -> None:
-    """Do the tasks that are not yet taken, and overwrite `diagonal` with the reciprocals of the factor's."""
-    taken, done, failed, H, diagonal, L, probes, tasks, where, heads, levels, square = arrays
+def _factorize(entries: Entries, panels: Panels, job: _Job, tasks: Pointer, count: int, scratch: _Scratch) -> None:
+    """Do those of the tasks that no other thread has taken."""
     for task in range(count):
-        low, high = tasks[2 * task], tasks[2 * task + 1]
-        if not claim(at(taken, low)):
+        low = tasks[2 * task]
+        if not claim(at(job.taken, low)):
             continue
-        for p in range(low, high):
-            first, width, height = extent(s, p)
-            target = _Target(at(L, s.start[p]), width, height, where, at(probes, PROBES * first), freeze)
-            _load(e, s, blocks, p, H, diagonal, target)
-            for update in range(s.update_start[p], s.update_start[p + 1]):
-                while not observe(at(done, s.update_source[update])):
-                    if observe(failed):
+        for p in range(low, tasks[2 * task + 1]):
+            first, width, height = extent(panels, p)
+            probes = at(job.probes, PROBES * first)
+            target = _Target(at(job.L, panels.start[p]), width, height, scratch.where, probes, job.freeze)
+            _load(entries, panels, job, p, target)
+
+            for update in range(panels.updates.start[p], panels.updates.start[p + 1]):
+                while not observe(at(job.done, panels.updates.source[update])):
+                    if observe(job.failed):
                         return
                     give_way()
-                _update(s, L, probes, update, heads, levels, target)
-            for j in range(s.first[p], s.first[p + 1]):
-                size, own = length(s.offset, j), part(e, diagonal, 1, j)
+                _apply_update(panels, job, update, scratch, target)
+
+            for j in range(panels.first[p], panels.first[p + 1]):
+                size = length(panels.offset, j)
+                diagonal = block_rows(entries, job.diagonal, 1, j)
                 for c in range(0, size, COLUMNS):
-                    if not _finish(target, where[j] + c, run_length(size, c, COLUMNS), at(own, c), square):
-                        publish(failed)
+                    columns = run_length(size, c, COLUMNS)
+                    if not _finish_strip(target, target.where[j] + c, columns, at(diagonal, c), scratch.square):
+                        publish(job.failed)
                         return
-            publish(at(done, p))
+            publish(at(job.done, p))
 
 
 @inline
-def _load(e: Entries, s: Panels, blocks: int, p: int, H: Pointer, diagonal: Pointer, t: _Target) -> None:
+def _load(entries: Entries, panels: Panels, job: _Job, p: int, target: _Target) -> None:
     """Set panel p to its columns of H, and draw its probes."""
-    for q in range(s.row_start[p], s.row_start[p + 1]):
+    for q in range(panels.row_start[p], panels.row_start[p + 1]):
         short_loop()
-        t.where[s.rows[q]] = begin(s.level, q) - begin(s.level, s.row_start[p])
-    for k in range(t.width * t.height):
-        t.values[k] = 0.0
-    last = e.column_start[blocks] - 1
-    for q in range(e.column_start[s.first[p]], e.column_start[s.first[p + 1]]):
+        target.where[panels.rows[q]] = depth_of(panels, p, q)
+    for k in range(target.width * target.height):
+        target.values[k] = 0.0
+
+    listed = entries.of_column
+    for q in range(listed.start[panels.first[p]], listed.start[panels.first[p + 1]]):
         short_loop()
-        entry, later = e.column_entries[q], e.column_entries[q + 8 if q + 8 < last else last]
-        prefetch(at(H, begin(e.start, later)), length(e.start, later))
-        i, j = e.row[entry], e.column[entry]
-        block, place = at(H, begin(e.start, entry)), at(t.values, t.where[i] + t.where[j] * t.height)
-        rows = length(s.offset, i)
-        for c in range(length(s.offset, j)):
-            scaled_copy(rows, 1.0, at(block, c * rows), at(place, c * t.height))
-    for j in range(s.first[p], s.first[p + 1]):
-        own, left = part(e, diagonal, 1, j), t.where[j]
-        for c in range(length(s.offset, j)):
-            t.values[(left + c) * (t.height + 1)] = own[c]
-            if t.freeze:
-                _draw_probes(begin(s.offset, j) + c, own[c], at(t.probes, PROBES * (left + c)))
+        entry = listed.items[q]
+        later = listed.items[min(q + LOOK_AHEAD, job.last_entry)]
+        prefetch(at(job.H, begin(entries.start, later)), length(entries.start, later))
+        i = entries.row[entry]
+        j = entries.column[entry]
+        block = at(job.H, begin(entries.start, entry))
+        place = at(target.values, target.where[i] + target.where[j] * target.height)
+        rows = length(panels.offset, i)
+        for c in range(length(panels.offset, j)):
+            scaled_copy(rows, 1.0, at(block, c * rows), at(place, c * target.height))
+
+    for j in range(panels.first[p], panels.first[p + 1]):
+        diagonal = block_rows(entries, job.diagonal, 1, j)
+        left = target.where[j]
+        for c in range(length(panels.offset, j)):
+            target.values[(left + c) * (target.height + 1)] = diagonal[c]
+            if target.freeze:
+                _draw_probes(begin(panels.offset, j) + c, diagonal[c], at(target.probes, PROBES * (left + c)))
 
 
 @inline
-def _draw_probes(place: int, variance: float, probes: Pointer) -> None:
-    """Uniform numbers: the bytes of a hash of their place."""
-    bits = (place + 1) * 0x2545F4914F6CDD1D
+def _draw_probes(column: int, variance: float, probes: Pointer) -> None:
+    """Uniform numbers of this variance: the bytes of a hash of their column."""
+    bits = (column + 1) * 0x2545F4914F6CDD1D
     bits = (bits ^ (bits >> 29)) * 0x369DEA0F31A53F85
     bits = (bits ^ (bits >> 32)) * 0x2545F4914F6CDD1D
     scale = math.sqrt(3 * abs(variance)) / 128 if variance < math.inf else 0.0
@@ -139,88 +207,104 @@ def _draw_probes(place: int, variance: float, probes: Pointer) -> None:
 
 
 @inline
-def _update(s: Panels, L: Pointer, probes: Pointer, update: int, heads: Pointer, levels: Pointer, t: _Target) -> None:
+def _apply_update(panels: Panels, job: _Job, update: int, scratch: _Scratch, target: _Target) -> None:
     """Subtract an earlier panel's part: block by block if it is small, else in runs that are contiguous in both."""
-    earlier = s.update_source[update]
-    first, depth, stride = extent(s, earlier)
-    low, high, size = s.update_row[update], s.row_start[earlier + 1], length(s.offset, s.first[earlier])
-    source, below = at(L, s.start[earlier] - begin(s.level, s.row_start[earlier])), at(probes, PROBES * first)
-    if unrolled(size) and (high - low) * size * depth <= SMALL:
-        for c in range(0, depth, size):
+    earlier = panels.updates.source[update]
+    first, width, height = extent(panels, earlier)
+    values = at(job.L, panels.start[earlier] - begin(panels.level, panels.row_start[earlier]))
+    probes = at(job.probes, PROBES * first)
+    low = panels.updates.row[update]
+    high = panels.row_start[earlier + 1]
+    size = length(panels.offset, panels.first[earlier])
+
+    if unrolled(size) and (high - low) * size * width <= SMALL:
+        for c in range(0, width, size):
             short_loop()
-            _subtract(s.rows, s.level, low, high, at(source, c * stride), size, stride, at(below, PROBES * c), t)
+            source = _Source(at(values, c * height), size, height, at(probes, PROBES * c))
+            _subtract(source, _Pieces(panels.rows, panels.level, low, high), target)
     else:
-        count, gap = 0, -1 << 62
+        count = 0
+        shift = -1 << 62  # from a row's level in the source to its row in the target
         for q in range(low, high):
             short_loop()
-            heads[count], levels[count] = s.rows[q], begin(s.level, q)
-            previous, gap = gap, t.where[s.rows[q]] - begin(s.level, q)
-            count += gap != previous or t.where[s.rows[q]] == t.width
-        levels[count] = begin(s.level, high)
-        _subtract(heads, levels, 0, count, source, depth, stride, below, t)
+            block = panels.rows[q]
+            scratch.heads[count] = block
+            scratch.levels[count] = begin(panels.level, q)
+            previous_shift = shift
+            shift = target.where[block] - begin(panels.level, q)
+            count += shift != previous_shift or target.where[block] == target.width  # a new run begins
+        scratch.levels[count] = begin(panels.level, high)
+        _subtract(_Source(values, width, height, probes), _Pieces(scratch.heads, scratch.levels, 0, count), target)
 
 
 @inline
-def _subtract(
-    heads: Pointer,
-    levels: Starts,
-    low: int,
-    high: int,
-    source: Pointer,
-    depth: int,
-    stride: int,
-    probes: Pointer,
-    t: _Target,
-) -> None:
-    """The products of the source's pieces low:high. Piece a goes to the target's rows from block `heads[a]` on."""
-    for a in range(low, high):
-        left, columns, piece = t.where[heads[a]], length(levels, a), at(source, begin(levels, a))
-        if left >= t.width:
+def _subtract(source: _Source, pieces: _Pieces, target: _Target) -> None:
+    """Subtract (piece b)(piece a)ᵀ, for each piece a in the target's columns and each b from a on."""
+    depth = source.width
+    for a in range(pieces.low, pieces.high):
+        left = target.where[pieces.heads[a]]
+        if left >= target.width:
             break
+        columns = length(pieces.levels, a)
+        piece = at(source.values, begin(pieces.levels, a))
         B = registers(columns, depth, piece)
-        down = hold(columns, depth, piece, stride, B)
-        for b in range(a, high):
+        stride = hold(columns, depth, piece, source.height, B)
+        for b in range(a, pieces.high):
             short_loop()
-            A, C = at(source, begin(levels, b)), at(t.values, t.where[heads[b]] + left * t.height)
-            add_product(length(levels, b), columns, depth, -1.0, A, stride, B, down, 1, C, t.height)
-        if t.freeze:
-            C = at(t.probes, PROBES * left)
-            add_product(PROBES, columns, depth, -1.0, probes, PROBES, B, down, 1, C, PROBES)
+            A = at(source.values, begin(pieces.levels, b))
+            C = at(target.values, target.where[pieces.heads[b]] + left * target.height)
+            rows = length(pieces.levels, b)
+            add_product(rows, columns, depth, -1.0, A, source.height, B, stride, 1, C, target.height)
+        if target.freeze:
+            C = at(target.probes, PROBES * left)
+            add_product(PROBES, columns, depth, -1.0, source.probes, PROBES, B, stride, 1, C, PROBES)
 
 
 @inline
-def _finish(t: _Target, left: int, n: int, diagonal: Pointer, square: Pointer) -> bool:
-    """A strip of n columns: subtract the panel's earlier ones, factor its top square, and divide the rest."""
-    A, corner, probe = at(t.values, left), at(t.values, left * (t.height + 1)), at(t.probes, PROBES * left)
+def _finish_strip(target: _Target, left: int, n: int, diagonal: Pointer, square: Pointer) -> bool:
+    """For n columns: subtract the panel's earlier ones, factor their top square T, and divide the rest by it."""
+    height = target.height
+    earlier = at(target.values, left)
+    corner = at(target.values, left * (height + 1))
+    probes = at(target.probes, PROBES * left)
     if left:
-        add_product(t.height - left, n, left, -1.0, A, t.height, A, t.height, 1, corner, t.height)
-        if t.freeze:
-            add_product(PROBES, n, left, -1.0, t.probes, PROBES, A, t.height, 1, probe, PROBES)
+        add_product(height - left, n, left, -1.0, earlier, height, earlier, height, 1, corner, height)
+        if target.freeze:
+            add_product(PROBES, n, left, -1.0, target.probes, PROBES, earlier, height, 1, probes, PROBES)
+
     T = registers(n, n, square)
     for j in range(n):
         for i in range(n):
-            T[j * n + i] = corner[j * t.height + i]
+            T[j * n + i] = corner[j * height + i]
     for j in range(n):
-        pivot, variance, own = T[j * n + j], 0.0, at(probe, PROBES * j)
-        if t.freeze:
+        pivot = T[j * n + j]
+        own_probes = at(probes, PROBES * j)
+        variance = 0.0
+        if target.freeze:
             for k in range(PROBES):
-                variance += own[k] ** 2
+                variance += own_probes[k] ** 2
         if pivot > NEGLIGIBLE * abs(diagonal[j]) and pivot > ROUNDING / PROBES * variance:
-            scale = math.sqrt(pivot) * (1 / pivot)
-        elif diagonal[j] == math.inf or (t.freeze and pivot > -math.inf):
-            scale = 0.0
+            reciprocal = math.sqrt(pivot) * (1 / pivot)  # the root and the division run side by side
+        elif diagonal[j] == math.inf or (target.freeze and pivot > -math.inf):
+            reciprocal = 0.0
         else:
             return False
-        diagonal[j] = T[j * n + j] = corner[j * t.height + j] = scale
-        if t.freeze:
-            scaled_copy(PROBES, scale, own, own)
+        diagonal[j] = reciprocal
+        T[j * n + j] = reciprocal
+        corner[j * height + j] = reciprocal
+        if target.freeze:
+            scaled_copy(PROBES, reciprocal, own_probes, own_probes)
+
+        # These loops run over the whole square, so that they unroll where n is constant.
         for i in range(n):
             if i > j:
-                T[j * n + i] = corner[j * t.height + i] = factor = T[j * n + i] * scale
+                entry = T[j * n + i] * reciprocal
+                T[j * n + i] = entry
+                corner[j * height + i] = entry
                 for k in range(n):
                     if j < k <= i:
-                        T[k * n + i] -= factor * T[j * n + k]
-                if t.freeze:
-                    add_product(PROBES, 1, 1, -1.0, own, 0, at(T, j * n + i), 0, 0, at(probe, PROBES * i), 0)
-    divide_strip(t.height - left - n, n, T, n, at(corner, n), t.height)
+                        T[k * n + i] -= entry * T[j * n + k]
+                if target.freeze:
+                    add_product(PROBES, 1, 1, -1.0, own_probes, 0, at(T, j * n + i), 0, 0, at(probes, PROBES * i), 0)
+    divide_strip(height - left - n, n, T, n, at(corner, n), height)
     return True
