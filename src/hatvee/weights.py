@@ -1,6 +1,8 @@
 """The rules for a covariance or an information matrix: it is finite, symmetric and positive semidefinite.
 
 A matrix is judged after it has been scaled to a unit diagonal, so that the units of its coordinates do not matter.
+A matrix that a program has computed may hold noise where it should hold zeros, so `conditions` scales no coordinate
+by less than a floor. A file's numbers are each right to their printed digits, so `clean_information` has no such floor.
 
 `conditions` and `is_symmetric` take the matrix axes first. So they can be traced for one matrix, and run on a NumPy
 batch whose axis is last. All other functions take NumPy batches as users hold them, with the matrix axes last.
@@ -12,7 +14,8 @@ import numpy as np
 
 ROUNDING = 1e-4  # asymmetry and negative eigenvalues up to this come from printing, or from float32
 NEGLIGIBLE = 1e-13  # eigenvalues and pivots up to this are the rounding of float64, and count as zero
-SMALLEST_DIAGONAL = 1e-10  # as a part of the largest; a smaller entry is scaled as if it were this
+FLOOR = 1e-10  # of a computed diagonal, as a part of its largest entry; so noise of 1e-14 of that entry passes
+ZERO = 1e-12  # the same for a printed diagonal, where only an entry that is not positive needs a stand-in
 RULES = ("it must be finite", "it must be symmetric", "it must be positive semidefinite")
 
 _AT_ONCE = 4096  # matrices, which then stay in the cache
@@ -21,12 +24,12 @@ _LARGE = 64  # the side above which LAPACK is quicker than elimination in NumPy
 
 def conditions(A: np.ndarray) -> np.ndarray:
     """Whether A meets each of `RULES`, along the first axis."""
-    return np.stack([_is_finite(A), is_symmetric(A), _pivots_are_positive(A, shift=ROUNDING)])
+    return np.stack([_is_finite(A), is_symmetric(A), _pivots_exceed(_scaled(A, _computed_scale(A)), -ROUNDING)])
 
 
 def is_symmetric(A: np.ndarray) -> np.ndarray:
     i, j = np.triu_indices(len(A))
-    scale = _scale(A)
+    scale = _computed_scale(A)
     return np.all(abs(A[i, j] - A[j, i]) <= ROUNDING * scale[i] * scale[j], 0)
 
 
@@ -38,19 +41,18 @@ def batch_conditions(matrices: np.ndarray) -> np.ndarray:
     """
     finite = _test_each(_is_finite, matrices)
     symmetric = _test_each(is_symmetric, matrices)
-    return np.stack([finite, symmetric, eigenvalues_exceed(matrices, -ROUNDING)], axis=-1)
+    semidefinite = _test_each(lambda A: _spectrum_exceeds(_scaled(A, _computed_scale(A)), -ROUNDING), matrices)
+    return np.stack([finite, symmetric, semidefinite], axis=-1)
 
 
 def eigenvalues_exceed(matrices: np.ndarray, bound: float) -> np.ndarray:
-    """Whether all eigenvalues of each symmetric matrix exceed `bound`, at a unit diagonal."""
-    if matrices.shape[-1] <= _LARGE:
-        return _test_each(lambda A: _pivots_are_positive(A, shift=-bound), matrices)
-    return _test_each(lambda A: _is_finite(A) & (_lowest_eigenvalue(A) > bound), matrices)
+    """Whether all eigenvalues of each printed symmetric matrix exceed `bound`, at a unit diagonal."""
+    return _test_each(lambda A: _spectrum_exceeds(_scaled(A, _printed_scale(A)), bound), matrices)
 
 
-def eigen_root(matrices: np.ndarray) -> np.ndarray:
+def eigen_root(matrices: np.ndarray, printed: bool = False) -> np.ndarray:
     """Square matrices B with BᵀB = A, for a batch `(n, m, m)`. Eigenvalues that are mere rounding become zero."""
-    scale = _scale(matrices.T).T[:, None, :]
+    scale = (_printed_scale if printed else _computed_scale)(matrices.T).T[:, None, :]
     symmetric = (matrices + matrices.swapaxes(1, 2)) / 2
     values, vectors = np.linalg.eigh(symmetric / scale / scale.swapaxes(1, 2))
     roots = np.sqrt(np.where(values > NEGLIGIBLE, values, 0.0))
@@ -72,7 +74,7 @@ def clean_information(information: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     indefinite[doubtful] = ~eigenvalues_exceed(information[doubtful], -ROUNDING)
     rounded = doubtful[~indefinite[doubtful]]
     if len(rounded):
-        root = eigen_root(information[rounded])
+        root = eigen_root(information[rounded], printed=True)
         cleaned = root.swapaxes(1, 2) @ root
         information = information.copy()
         information[rounded] = (cleaned + cleaned.swapaxes(1, 2)) / 2
@@ -97,33 +99,47 @@ def _is_finite(A: np.ndarray) -> np.ndarray:
     return np.all(np.isfinite(A), (0, 1))
 
 
-def _scale(A: np.ndarray) -> np.ndarray:
-    """The roots of the diagonal, none of which is zero."""
+def _computed_scale(A: np.ndarray) -> np.ndarray:
+    diagonal = abs(_diagonal(A))
+    return np.sqrt(np.maximum(diagonal, _part_of_largest(diagonal, FLOOR)))
+
+
+def _printed_scale(A: np.ndarray) -> np.ndarray:
+    diagonal = _diagonal(A)
+    return np.sqrt(np.where(diagonal > 0, diagonal, _part_of_largest(diagonal, ZERO)))
+
+
+def _diagonal(A: np.ndarray) -> np.ndarray:
     index = np.arange(len(A))
-    diagonal = abs(A[index, index])
+    return A[index, index]
+
+
+def _part_of_largest(diagonal: np.ndarray, part: float) -> np.ndarray:
+    """Positive even for a matrix of zeros, and in float32."""
     largest = np.max(diagonal, 0)
-    floor = np.where(largest > 0, SMALLEST_DIAGONAL * largest, 1e-30)
-    return np.sqrt(np.maximum(diagonal, floor))
+    return np.where(largest > 0, part * largest, 1e-30)
 
 
-def _unit_diagonal(A: np.ndarray) -> np.ndarray:
-    factor = 1 / _scale(A)
+def _scaled(A: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    factor = 1 / scale
     return A * factor[:, None] * factor[None, :]
 
 
-def _pivots_are_positive(A: np.ndarray, shift: float) -> np.ndarray:
-    """Whether A at a unit diagonal, plus shift · I, is positive definite. Only one triangle is read."""
-    rest = _unit_diagonal(A)
-    pivot = rest[0, 0] + shift
+def _spectrum_exceeds(A: np.ndarray, bound: float) -> np.ndarray:
+    """Whether all eigenvalues exceed `bound`, for a NumPy batch."""
+    if len(A) <= _LARGE:
+        return _pivots_exceed(A, bound)
+    finite = _is_finite(A)
+    return finite & (np.linalg.eigvalsh(np.where(finite, A, 0.0).T)[:, 0] > bound)
+
+
+def _pivots_exceed(A: np.ndarray, bound: float) -> np.ndarray:
+    """Whether elimination shows A - bound · I to be positive definite. Only one triangle is read."""
+    pivot = A[0, 0] - bound
     positive = pivot > 0
-    while len(rest) > 1:
-        column = rest[1:, 0]
-        rest = rest[1:, 1:] - column[:, None] * (column / pivot)[None, :]
-        pivot = rest[0, 0] + shift
+    while len(A) > 1:
+        column = A[1:, 0]
+        A = A[1:, 1:] - column[:, None] * (column / pivot)[None, :]
+        pivot = A[0, 0] - bound
         positive = positive & (pivot > 0)
     return positive
-
-
-def _lowest_eigenvalue(A: np.ndarray) -> np.ndarray:
-    unit = np.nan_to_num(_unit_diagonal(A), posinf=0.0, neginf=0.0)
-    return np.linalg.eigvalsh(unit.T)[:, 0]

@@ -76,7 +76,7 @@ def test_what_is_determined_agrees_with_the_null_space(n, seed):
     linearization = problem.linearize()
 
     _, values, vectors = np.linalg.svd(A)
-    expected = np.linalg.norm(vectors[values < 1e-12], axis=0) < 1e-12
+    expected = np.linalg.norm(vectors[values < 1e-12], axis=0) < 1e-14 / values[values > 1e-12].min()
     assert linearization.determined(x).tolist() == expected.tolist()
     variances = (np.linalg.pinv(A, 1e-12) ** 2).sum(axis=1) * units**2
     np.testing.assert_allclose(linearization.covariance(x[expected]).ravel(), variances[expected], rtol=1e-4)
@@ -119,8 +119,62 @@ def test_a_free_gauge_far_from_the_origin_is_still_called_free(rng):
         problem.linearize().covariance(poses[5])
 
 
-def test_a_held_chain_of_200_000_poses_is_not_said_to_need_fixing():
-    problem, poses = straight_chain(200_000)
+@pytest.mark.parametrize(("n", "heading"), [(50_000, 0.3), (200_000, 0.3), (200_000, 0.0)])
+def test_a_very_long_held_chain_has_its_covariance(n, heading):
+    """The variance across the chain is that of each step, and of each turn times the square of its lever."""
+    problem, poses = straight_chain(n, heading)
+    problem.fix(poses[0])
+    k = np.arange(n, dtype=float)
+    across = k + (k - 1) * k * (2 * k - 1) / 6
+    variances = problem.solve().covariance(poses).diagonal(0, 1, 2)
+    np.testing.assert_allclose(variances, np.c_[k, across, k], rtol=1e-3)
+
+
+@pytest.mark.parametrize("n", [3, 300])  # dense and sparse
+def test_a_far_tighter_term_hides_no_covariance(n):
+    """Pairs are tied together a billion times more tightly than they are placed. One more number is free."""
+    problem = hv.Problem()
+    x, y = (problem.variable(np.zeros((n, 2))) for _ in range(2))
+    loose = problem.variable(0.0)
+    problem.add(np.subtract, x, y, sigma=1e-9)
+    problem.add(np.positive, x, sigma=2.0)
+    problem.fix(y[0], coordinates=[1])
+    linearization = problem.linearize()
+    expected = np.tile(4 * np.eye(2), (n, 2, 2))
+    expected[0, 1::2, 1::2] = 0
+    np.testing.assert_allclose(linearization.joint(x, y), expected, atol=1e-5)
+    assert not linearization.determined(loose)
+
+
+def test_an_ill_conditioned_mesh_agrees_with_dense_qr(rng):
+    """Blocks of two sizes, with repeated and fixed variables, weights, and some rows that are far tighter."""
+    n, count = 60, 150
+    i, j, k = rng.integers(n, size=(3, count))
+    A = rng.normal(size=(count, 3, 7)) * np.where(np.arange(count) < 20, 1e8, 1)[:, None, None]
+
+    def error(a, b, c, A: hv.Matrix):
+        return A @ np.hstack([a, b, c])
+
+    problem = hv.Problem()
+    x, z = problem.variable(np.zeros((n, 2))), problem.variable(np.zeros((n, 3)))
+    problem.add(error, x[i], x[j], z[k], A, loss=lambda r: 4 * r**2)
+    for variable in x, z:
+        problem.add(np.positive, variable)
+    problem.fix(x[i[0]])
+
+    J = np.zeros((count, 3, 5 * n))
+    columns = np.c_[2 * i[:, None] + [0, 1], 2 * j[:, None] + [0, 1], 2 * n + 3 * k[:, None] + [0, 1, 2]]
+    np.add.at(J, (np.arange(count)[:, None, None], np.arange(3)[:, None], columns[:, None]), 2 * A)
+    moving = np.delete(np.arange(5 * n), columns[0, :2])
+    root = np.linalg.inv(np.linalg.qr(np.vstack([J.reshape(-1, 5 * n), np.eye(5 * n)])[:, moving], mode="r"))
+    variances = problem.linearize().covariance(z).diagonal(0, 1, 2).ravel()
+    np.testing.assert_allclose(variances, (root**2).sum(axis=1)[-3 * n :], rtol=1e-5)
+
+
+@pytest.mark.parametrize("heading", [0.0, 0.3])
+def test_where_rotations_are_too_dear_the_true_cause_is_named(heading, monkeypatch):
+    monkeypatch.setattr("hatvee.sparse.Structure.factor_of_rows", lambda *_: None)
+    problem, poses = straight_chain(200_000, heading)
     problem.fix(poses[0])
     with pytest.raises(hv.SingularError, match="too soft to resolve.*very long chain") as caught:
         problem.solve().covariance(poses[-1])

@@ -15,7 +15,7 @@ from hatvee.groups import Manifold
 from hatvee.lazy import lazy
 from hatvee.solver.covariance import joint_covariances
 from hatvee.solver.linear_rows import LinearRows
-from hatvee.solver.rank import FreeDirections, free_directions
+from hatvee.solver.rank import Posterior, posterior
 from hatvee.solver.space import Space
 from hatvee.solver.system import Point, System
 from hatvee.solver.terms import Term
@@ -107,7 +107,7 @@ class Linearization:
     def determined(self, variable: Variable) -> np.ndarray:
         """A mask of the batch shape: which of these variables no free direction moves."""
         blocks = self._space.blocks_of(variable)
-        return ~np.append(self._free.moved, False)[blocks]  # block -1 is fixed
+        return ~np.append(self._posterior.free.moved, False)[blocks]  # block -1 is fixed
 
     def covariance(self, variable: Variable) -> np.ndarray:
         """The marginal covariances `(*batch, dof, dof)`, as `Solution.covariance` gives them."""
@@ -118,7 +118,7 @@ class Linearization:
             moving = blocks >= 0
             marginals = np.zeros((len(blocks), M.dof, M.dof))
             if moving.any():
-                marginals[moving] = self._factor.inverse_blocks(blocks[moving])
+                marginals[moving] = self._posterior.factor.inverse_blocks(blocks[moving])
             self._marginals[M] = marginals
         return self._marginals[M].take(self._space.places(variable), axis=0)
 
@@ -133,17 +133,17 @@ class Linearization:
         shape = (*batch, width, width)
         memory.require(18 * math.prod(shape), f"a joint covariance of shape {shape}")
         coordinates = np.concatenate([spread(part, batch + part.shape[-1:]) for part in parts], axis=-1)
-        return joint_covariances(self._factor, coordinates.reshape(-1, width)).reshape(shape)
+        return joint_covariances(self._posterior.factor, coordinates.reshape(-1, width)).reshape(shape)
 
     def _require_determined(self, variables: Sequence[Variable]) -> None:
         for variable in variables:
             self._space.places(variable)  # refuses what is no variable, before any work is done
-            if not self._free.directions:
+            if not self._posterior.free.directions:
                 continue
             determined = self.determined(variable)
             if not determined.all():
                 one = variable[first_index(~determined)]
-                raise self._free.refusal(self._space, one.declarations[0].label(int(one.positions)))
+                raise self._posterior.free.refusal(self._space, one.declarations[0].label(int(one.positions)))
 
     @lazy
     def _weighing_rows(self) -> list[LinearRows]:
@@ -154,14 +154,15 @@ class Linearization:
         ]
 
     @lazy
+    def _structure(self) -> Structure:
+        if self._system is not None and self._weighing_rows == self.groups:
+            return self._system.structure
+        return Structure(self._space.sizes, [rows.cliques for rows in self._weighing_rows])
+
+    @lazy
     def _factor(self) -> Cholesky:
-        groups = self._weighing_rows
-        if self._system is not None and groups == self.groups:
-            structure = self._system.structure
-        else:
-            structure = Structure(self._space.sizes, [rows.cliques for rows in groups])
-        H = structure.matrix()
-        for group, rows in enumerate(groups):
+        H = self._structure.matrix()
+        for group, rows in enumerate(self._weighing_rows):
             H.add_rows(group, rows.widths, rows.J, rows.r, rows.weights)
         factor = H.cholesky()
         if not factor.factorize(fixed=self._space.fixed, freeze=True):
@@ -169,5 +170,5 @@ class Linearization:
         return factor
 
     @lazy
-    def _free(self) -> FreeDirections:
-        return free_directions(self._factor, self._weighing_rows)
+    def _posterior(self) -> Posterior:
+        return posterior(self._structure, self._factor, self._weighing_rows, self._space.fixed)

@@ -1,8 +1,10 @@
-"""The directions that a problem leaves free, and the variables that they move.
+"""The directions that a problem leaves free, the variables that they move, and a factor fit for the rest.
 
 A factor of H = JᵀJ freezes one coordinate for each direction v with H v ≈ 0. Forming H squares the condition number,
 so the v that the factor gives is noisy all over. Refinement against J itself removes that noise. What still moves by
 more than the errors of J explain is undetermined.
+
+J also shows where the factor of H is wrong, as along a very long chain. Then the factor is made again from J.
 """
 
 from __future__ import annotations
@@ -17,13 +19,16 @@ from hatvee.errors import SingularError
 from hatvee.solver.linear_rows import LinearRows
 from hatvee.solver.space import Space
 from hatvee.solver.variables import Declaration
-from hatvee.sparse import Cholesky
+from hatvee.sparse import Cholesky, RowsOfJ, Structure
 
 SAMPLES = 4  # random mixtures of the free directions, which stand for all of them
 REFINEMENTS = 12  # at most
 JACOBIAN_ERROR = 1e-11  # the relative error that an entry of J is taken to have
+STILL = 1e-20  # a coordinate that moves less than this part of a frozen one holds only rounding errors
 CLEAR = 1e-6  # a row's change above this part of |J| |v| is no error of J
 HELD = 1e-28  # such changes hold v if their squares exceed this part of vᵀ diag(H) v
+ACCURATE = 1e-3  # a factor that errs by more than this part of a variance is made again from J
+USABLE = 0.05  # where that is too dear, it still serves up to this error
 LISTED = 6  # names in a message
 
 
@@ -53,25 +58,57 @@ class FreeDirections(NamedTuple):
         return SingularError(message, self.directions, free, self.soft)
 
 
-def free_directions(factor: Cholesky, groups: Sequence[LinearRows]) -> FreeDirections:
-    """For a factor with frozen coordinates, of the H of these rows."""
+class Posterior(NamedTuple):
+    """A factor whose inverse holds the covariances of all that the free directions do not move."""
+
+    factor: Cholesky
+    free: FreeDirections
+
+
+def posterior(structure: Structure, factor: Cholesky, groups: Sequence[LinearRows], fixed: np.ndarray) -> Posterior:
+    """From a factor of these rows' H, which was made with `freeze=True`."""
+    groups = [rows.weighted() for rows in groups]
+    error = _relative_error(factor, groups)
+    if error <= ACCURATE:
+        free = _free_directions(factor, groups)
+        if not free.soft:
+            return Posterior(factor, free)
+    finer = structure.factor_of_rows(factor.matrix, [RowsOfJ(rows.J, rows.coordinates) for rows in groups], fixed)
+    if finer is not None:
+        return Posterior(finer, _free_directions(finer, groups))
+    if error <= USABLE:
+        return Posterior(factor, _free_directions(factor, groups))
+    everything = np.ones(len(structure.sizes), bool)
+    return Posterior(factor, FreeDirections(len(factor.frozen) + 1, everything, soft=True))
+
+
+def _relative_error(factor: Cholesky, groups: Sequence[LinearRows]) -> float:
+    """How far xᵀHx by the factor is from ‖Jx‖². A solve for random forces gives an x along the softest directions."""
+    diagonal = factor.matrix.diagonal()
+    forces = np.sqrt(diagonal)[:, None] * np.random.default_rng(0).standard_normal((len(diagonal), 2))
+    x = factor.solve(forces)
+    by_factor = np.einsum("ik,ik->k", x, forces)
+    by_rows = sum(np.square(rows.times(x)).sum(axis=(0, 1)) for rows in groups)
+    return float(np.max(abs(by_rows - by_factor) / np.maximum(by_factor, 1e-300)))
+
+
+def _free_directions(factor: Cholesky, groups: Sequence[LinearRows]) -> FreeDirections:
     pattern = factor.matrix.pattern
     count = len(factor.frozen)
     if not count:
         return FreeDirections(0, np.zeros(len(pattern.sizes), bool), soft=False)
-    groups = [rows.weighted() for rows in groups]
     rng = np.random.default_rng(0)
 
     diagonal = factor.matrix.diagonal()
-    scale = np.sqrt(np.where(diagonal > 0, diagonal, 1.0))[factor.frozen, None]  # so that units do not matter
-    motion = factor.follow(rng.standard_normal((count, SAMPLES)) / scale)
-    noise = _motion_from_errors(factor, groups, motion, rng)
+    scale = np.sqrt(np.where(diagonal > 0, diagonal, 1.0))  # so that units do not matter
+    motion = factor.follow(rng.standard_normal((count, SAMPLES)) / scale[factor.frozen, None])
     for _ in range(REFINEMENTS):
         gradient = np.zeros(motion.shape)
         for rows in groups:
             gradient += rows.transpose_times(rows.times(motion))
         correction = factor.solve(gradient)
         motion -= correction
+        noise = _motion_from_errors(factor, groups, motion, rng) + STILL / scale
         if (abs(correction).max(axis=1) <= noise).all():
             break
 

@@ -32,7 +32,7 @@ True
 | `factor.solve(b)` | `b` is (size,) or (size, k); the factor stays valid while H is refilled |
 | `factor.frozen`, `.null_space()`, `.follow(x)` | the free directions that `freeze=True` found |
 | `factor.inverse_blocks(blocks=None)` | diagonal blocks of the inverse |
-| `structure.factor_of_rows(H, rows, fixed)` | the same factor by Givens rotations of J, for an H that is too ill-conditioned |
+| `structure.factor_of_rows(H, rows, fixed)` | the factor by Givens rotations of J, for an ill-conditioned H |
 | `structure.resized(sizes)` | the same graph with other block sizes |
 
 A free gauge is found reliably only with `freeze=True`: without it, a pivot that is mere rounding may pass.

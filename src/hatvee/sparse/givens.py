@@ -115,7 +115,7 @@ def _rotate_rows(panels: Panels, rows: _Rows, work: _Work, patience: int) -> boo
 
 @kernel
 def _finish_columns(panels: Panels, count: int, work: _Work, probes: Pointer, dropped: Pointer) -> None:
-    """Put reciprocals on the diagonal. Where a pivot is mere rounding, the rest of its row is rotated into later ones."""
+    """Put reciprocals on the diagonal. A row whose pivot is mere rounding is rotated into later ones."""
     for p in range(count):
         first, width, height = extent(panels, p)
         for c in range(width):
