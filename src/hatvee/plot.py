@@ -78,7 +78,7 @@ def _draw_map(axes: Axes, positions: np.ndarray, edges: dict[str, np.ndarray], p
         # One line with gaps draws far faster than a line for each edge.
         gaps = np.full((len(ends), 1, positions.shape[1]), np.nan)
         line = np.concatenate([positions[ends], gaps], axis=1).reshape(-1, positions.shape[1])
-        style = _STYLES[kind] | {"linewidth": width}
+        style: dict[str, Any] = _STYLES[kind] | {"linewidth": width}
         if kind == "rejected" and len(ends) <= FEW_REJECTED:
             style |= _BOLD
         axes.plot(*line.T, label=f"{kind} ({len(ends):,})", **style)
