@@ -59,23 +59,27 @@ def read_graph(
         missing = "vertices of poses" if poses_only else "edges or vertices that name a pose"
         raise refusal(path, None, f"there are no {missing}")
 
+    # Interpret each tag's numbers.
     choose_readings(path, scan.tables, format)
     notes = _notes_on(scan, ignored)
     scan.tables = [in_g2o_terms(path, table, quaternions_from_rpy) for table in scan.tables]
     check_one_space(path, scan.tables)
     edges = [table for table in _with_priors_on_poses(scan.tables) if table.kind.dof]
-    others = [once_each(path, table) for table in _by_kind([table for table in scan.tables if not table.kind.dof])]
+    vertices_and_offsets = _by_kind([table for table in scan.tables if not table.kind.dof])
+    tables = edges + [once_each(path, table) for table in vertices_and_offsets]
 
-    poses = ids_named(edges + others, "pose")
-    points = ids_named(edges + others, "point")
-    notes.point_shift = _point_shift(path, edges + others, poses, points)
+    # Bring poses and points into one set of ids.
+    poses = ids_named(tables, "pose")
+    points = ids_named(tables, "point")
+    notes.point_shift = _point_shift(path, tables, poses, points)
     fixed, fixes_of_ignored = _fixed_ids(path, scan, poses, points, notes.point_shift)
     kept = place_unread(scan, notes.point_shift)
     kept.last.extend(f"FIX {one}" for one in fixes_of_ignored)
-    notes.repaired = check_information(path, edges, repair, blocks_only)
 
+    # Assemble the graph, and check its edges.
+    notes.repaired = check_information(path, edges, repair, blocks_only)
     graph = GraphFile([], fixed=fixed, kept=kept, notes=notes)
-    graph = _with_records(graph, [_with_points_shifted(table, notes.point_shift) for table in edges + others])
+    graph = _with_records(graph, [_with_points_shifted(table, notes.point_shift) for table in tables])
     check_edges(path, graph)
     _refuse_cut_edge(path, scan)
     return graph
