@@ -32,6 +32,8 @@ ON_CPU = """
 #define __global__
 static struct {{ unsigned x; }} blockIdx, threadIdx, blockDim = {{{threads}}};
 static double __longlong_as_double(long long bits) {{ double x; memcpy(&x, &bits, 8); return x; }}
+static double __dmul_rn(double a, double b) {{ return a * b; }}
+static float __fmul_rn(float a, float b) {{ return a * b; }}
 {kernel}
 extern "C" void launch(unsigned blocks, const Arguments *a) {{
     for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++)

@@ -213,8 +213,10 @@ def test_refusals(call, message):
 
 def test_a_float32_argument_does_not_round_an_epoch_sized_time_silently():
     path = Trajectory(EPOCH + np.array([-200, 200]), SO2.from_angle([0, 1]))
+    error, X = hv.jit(lambda X, t: path.at(t) - X), SO2.identity().astype(np.float32)
+    assert_allclose(error(X, EPOCH + 20.0), [0.55], rtol=1e-6)
     with pytest.raises(hv.InputError, match="float32"):
-        hv.jit(lambda X, t: path.at(t) - X)(SO2.identity().astype(np.float32), EPOCH)
+        error(X, np.float32(EPOCH))
 
 
 def test_it_takes_a_list_of_poses_and_cannot_be_changed():

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import hatvee as hv
-from hatvee.expr import cutting, unrolling
-from hatvee.expr.traced import FUNCTIONS
+from hatvee.expr.nodes import FORMS
+from hatvee.runtime import cutting, unrolling
 
 # Functions of a vector v in (0.1, 0.9)³ and a matrix M, a few to a kernel.
 CASES = {
@@ -133,7 +133,7 @@ def test_value_and_derivative(name, unrolled, rng, monkeypatch):
 
 def test_the_manual_lists_every_operation(project):
     page = (project / "docs" / "functions.md").read_text(encoding="utf-8")
-    assert [f.__name__ for f in FUNCTIONS if f"{f.__name__}`" not in page] == []
+    assert [f.__name__ for f in FORMS if f"{f.__name__}`" not in page] == []
 
 
 def test_solve_exchanges_rows():
@@ -167,18 +167,6 @@ def test_the_norm_is_flat_at_zero():
     assert hv.jacobian(np.linalg.norm)(np.zeros(3)).tolist() == [0, 0, 0]
 
 
-def assign(v):
-    out = np.zeros(3)
-    out[0] = v[0]
-    return out
-
-
-def accumulate(v):
-    out = np.zeros(3)
-    out += v
-    return out
-
-
 @pytest.mark.parametrize(
     ("function", "advice"),
     [
@@ -198,14 +186,8 @@ def accumulate(v):
         (lambda v: np.sum(v, where=v > 0), r"in the form sum\(x, axis=None, keepdims=False\)"),
         (lambda v: np.where(v > 0), r"where\(condition, x, y\)"),
         (lambda v: v.reshape(3, order="F"), "order="),
-        (lambda v: np.sin(np.array([v[0], 1.0])), "np.stack"),
-        (lambda v: np.arctan2(np.array([1.0, v[0]]), 2), "np.stack"),
-        (lambda v: np.isnan(np.array([1.0, v[0]])), "np.stack"),
-        (lambda v: np.linalg.inv(np.array([[v[0]]])), "np.stack"),
         (lambda v: hv.SO3.exp(v).as_scipy(), "hv.primitive"),
         (lambda v: {"v": v}, "NamedTuple"),
-        (assign, "np.stack"),
-        (accumulate, r"a = a \+ b"),
     ],
 )
 def test_what_cannot_be_traced_says_what_to_write(function, advice):

@@ -7,8 +7,7 @@ import pytest
 
 import hatvee as hv
 from hatvee import SE2, SE3
-from hatvee.expr import unrolling
-from hatvee.runtime import Formula, finite_only
+from hatvee.runtime import Formula, finite_only, unrolling
 
 Chain = hv.Product(**{f"pose{k}": SE2 for k in range(16)})
 

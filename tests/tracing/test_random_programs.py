@@ -1,12 +1,13 @@
 """Seeded random programs: values against plain NumPy, one element at a time, and derivatives against differences."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 import hatvee as hv
 from hatvee import SE2, SE3, SO3
-from hatvee.calculus.arguments import flatten
-from hatvee.runtime.program import Program
+from hatvee.runtime import cutting, unrolling
 
 BATCHES = [(), (1,), (2,), (3,), (9,), (2, 1), (3, 2)]
 UNARY = [
@@ -130,14 +131,16 @@ def program(rng, examples, length):
     return function
 
 
-def on_whole_arrays(compiled, *args):
-    arrays = []
-    formula, captured, _ = compiled.plan(tuple(flatten(arg, arrays) for arg in args))
-    whole = Program(formula.graph.flat())
-    whole.line, whole._halves, whole._stages = None, (None, whole.graph), []
-    return whole.run(
-        [np.frombuffer(a) if type(a) is bytes else np.asarray(a) for a in arrays + captured], np.dtype(float)
-    )
+def on_whole_arrays(make, function, *args):
+    """The result where nothing is compiled, as for a formula that is too large."""
+
+    def uncompiled(X, s: hv.Scalar, v: hv.Vector, M: hv.Matrix):
+        return function(X, s, v, M)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(unrolling, "MAX_NUMBERS", -1)
+        patch.setattr(cutting, "MAX_NUMBERS", -1)
+        return make(uncompiled)(*args)
 
 
 def differences(function, args, wrt, h=1e-6):
@@ -166,15 +169,15 @@ def test_a_random_program(seed):
     expected = np.array([function(*one) for one in elements])
     expected = expected.reshape(batch + expected.shape[1:])
     compiled = hv.jit(function)
-    for found in (compiled(*args), compiled(*args), on_whole_arrays(compiled, *args)[0]):
+    for found in (compiled(*args), compiled(*args), on_whole_arrays(hv.jit, function, *args)):
         np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-11, strict=True)
     single = compiled(*(a.astype(np.float32) for a in args))
-    assert single.dtype == np.float32
+    assert single.dtype == function(*(a.astype(np.float32) for a in elements[0])).dtype
     np.testing.assert_allclose(single, expected, atol=1e-3 * max(1, abs(expected).max()))
 
     wrt = int(rng.integers(4))
     slopes = np.array([differences(function, one, wrt) for one in elements])
     jacobian = hv.jacobian(function, wrt)
-    for found in (jacobian(*args), on_whole_arrays(jacobian, *args)[0]):
+    for found in (jacobian(*args), on_whole_arrays(partial(hv.jacobian, wrt=wrt), function, *args)):
         size = max(1, abs(slopes).max(), abs(expected).max())
         np.testing.assert_allclose(found, slopes.reshape(batch + slopes.shape[1:]), atol=1e-6 * size, strict=True)

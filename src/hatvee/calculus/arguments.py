@@ -2,40 +2,33 @@
 
 from __future__ import annotations
 
-import inspect
-import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from typing import Annotated, Any, NamedTuple, TypeAlias, get_args
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from hatvee.calculus.parameters import MARKS, Parameter, annotated_rank
+from hatvee.calculus.snapshots import Unchanging, snapshot
 from hatvee.errors import InputError
-from hatvee.expr import Shape
-from hatvee.expr.traced import Traced, broadcast
+from hatvee.expr import Shape, Traced, broadcast
+from hatvee.expr.dtypes import BOOL, FLOAT
+from hatvee.expr.inputs import numpy_array, tensor_library
+from hatvee.expr.traced import ELEMENT
 from hatvee.groups import Manifold
-from hatvee.runtime import as_array, libraries
+from hatvee.groups.access import raw_params
+from hatvee.runtime import as_array
+from hatvee.runtime.conversion import FLOAT64
 
-Scalar: TypeAlias = Annotated[Any, 0]
-"""Marks a parameter whose array is all batch: one number for each element."""
-Vector: TypeAlias = Annotated[Any, 1]
-"""Marks a parameter whose array's last axis is a vector. That is the default, but a doubtful case must say so."""
-Matrix: TypeAlias = Annotated[Any, 2]
-"""Marks a parameter whose array's last two axes are a matrix."""
-
-_MARKS = {"Scalar": Scalar, "Vector": Vector, "Matrix": Matrix}
-
-# A layout is a hashable description of a value: (a manifold, or ARRAY, shape), (a tuple's type, layouts), or
-# (STATIC, value) for what is passed through untraced.
+# A layout is a hashable description of a value. It is a plain pair, since one is made for each argument of each call:
+#   (ARRAY, shape)              an array of floats, or a number
+#   (a dtype, shape)            an array of conditions or of whole numbers
+#   (a manifold, shape)         elements, with the shape of their `params`
+#   (a tuple's type, layouts)   a tuple or a NamedTuple
+#   (STATIC, value)             what is passed through untraced
 Layout: TypeAlias = tuple[Any, Any]
 ARRAY, STATIC = "array", "static"
 
-
-class Parameter(NamedTuple):
-    """A parameter's name, and its annotated number of axes, if any."""
-
-    name: str
-    rank: int | None
+_LARGEST_EXACT = 2**53  # float64 holds every whole number up to this
 
 
 class Leaf(NamedTuple):
@@ -45,45 +38,107 @@ class Leaf(NamedTuple):
     batch: Shape
     shape: Shape
     unannotated: str = ""  # the parameter's name, if only the default says where this array's batch ends
+    dtype: np.dtype = FLOAT
+
+
+class _Current:
+    """An object as it is now. It equals another only for an equal object in the same state."""
+
+    def __init__(self, value: object):
+        self.value = value
+        self.state = snapshot(value)
+
+    def __hash__(self) -> int:
+        return hash((self.value, self.state)) if self.state else id(self)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Current) or self.state is None:
+            return self is other
+        return self.state == other.state and (self.value is other.value or self.value == other.value)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+def is_array(kind: object) -> bool:
+    """Whether this kind of layout is a plain array, of any dtype."""
+    return kind is ARRAY or isinstance(kind, np.dtype)
+
+
+def is_tuple(kind: object) -> bool:
+    return isinstance(kind, type) and issubclass(kind, tuple)
 
 
 def flatten(value: Any, arrays: list[Any]) -> Layout:
     """The value's layout. Its arrays are added to `arrays`."""
     kind = type(value)
-    if kind is np.ndarray:
+    if kind is np.ndarray and value.dtype is FLOAT64:
         arrays.append(value)
         return ARRAY, value.shape
     if kind is float:
         arrays.append(value)
         return ARRAY, ()
-    if kind is str:
-        return STATIC, value
     if isinstance(value, Manifold):
-        data = value._data
+        data = raw_params(value)
         arrays.append(data)
         return kind, (kind.param_size,) if type(data) is bytes else tuple(data.shape)
+    if value is None or kind is str or kind is bool or isinstance(value, Unchanging):
+        return STATIC, value
     if isinstance(value, tuple) and (kind is not tuple or not all(isinstance(x, int | float) for x in value)):
         return kind, tuple([flatten(item, arrays) for item in value])
-    numeric = isinstance(value, (Traced, int, float, list, tuple)) or hasattr(kind, "__array__")
-    if (numeric and kind is not bool) or libraries.find([value]):
+    if isinstance(value, int | float | list | tuple) or hasattr(kind, "__array__") or tensor_library(value):
         array = as_array(value, "the function")
         arrays.append(array)
-        return ARRAY, tuple(getattr(array, "shape", ()))
+        return _array_kind(value), tuple(getattr(array, "shape", ()))
     if kind.__hash__ is None:
         raise InputError(f"a {kind.__name__} cannot be an argument; pass its arrays one by one, or as a NamedTuple")
-    return STATIC, value
+    return STATIC, _Current(value)
+
+
+def _array_kind(value: Any) -> Any:
+    """The dtype of conditions or whole numbers, and else ARRAY. Python's whole numbers count as floats."""
+    if type(value) is Traced:
+        dtype = value.dtype
+    elif tensor_library(value):
+        return BOOL if str(value.dtype).endswith("bool") else ARRAY
+    elif isinstance(value, list | tuple):
+        first = value
+        while isinstance(first, list | tuple) and first:
+            first = first[0]
+        if not isinstance(first, int | np.integer | np.bool_):
+            return ARRAY
+        return BOOL if _exact_dtype(value) == BOOL else ARRAY
+    else:
+        dtype = _exact_dtype(value)
+    return dtype if dtype.kind in "biu" and type(value) is not int else ARRAY
+
+
+def _exact_dtype(value: object) -> np.dtype:
+    """The value's dtype in NumPy. Whole numbers that a float would round, such as times in nanoseconds, are refused."""
+    array = numpy_array(value, "the function")
+    if array.dtype.kind in "iu" and array.itemsize == 8 and array.size:
+        for extreme in (int(array.min()), int(array.max())) if array.ndim else (int(array),):
+            if abs(extreme) > _LARGEST_EXACT:
+                raise InputError(
+                    f"the function got the whole number {extreme}, and works in float64, which is exact up to 2**53; "
+                    "subtract an origin first, or pass it as a float if its last digits do not matter"
+                )
+    return array.dtype
 
 
 def unflatten(layout: Layout, arrays: Iterator[Any]) -> Any:
     """The value with this layout that holds the next arrays. Its batch shape may differ."""
     kind, detail = layout
-    if kind is ARRAY:
+    if kind is STATIC:
+        return detail.value if type(detail) is _Current else detail
+    if kind is ARRAY or not isinstance(kind, type):
         array = next(arrays)
         return array[()] if type(array) is np.ndarray and not array.ndim else array
-    if kind is STATIC:
-        return detail
     if issubclass(kind, Manifold):
-        return kind._of(next(arrays))
+        params = next(arrays)
+        if type(params) is Traced:
+            params.frozen = params.frozen or ELEMENT
+        return kind._of(params)
     items = [unflatten(item, arrays) for item in detail]
     return tuple(items) if kind is tuple else kind(*items)
 
@@ -93,51 +148,39 @@ def skeleton(layout: Layout) -> Layout:
     kind, detail = layout
     if kind is STATIC:
         return layout
-    return kind, tuple(map(skeleton, detail)) if kind is not ARRAY and issubclass(kind, tuple) else None
+    return kind, tuple(map(skeleton, detail)) if is_tuple(kind) else None
 
 
-def parameters(function: Callable[..., Any], count: int) -> list[Parameter]:
-    """The parameters that take the function's first `count` arguments."""
-    declared = getattr(function, "parameters", None)
-    if isinstance(declared, list):
-        return declared[:count] + [Parameter(f"argument {i}", None) for i in range(len(declared), count)]
-    found: list[Parameter] = []
-    with suppress(ValueError):  # a built-in function may have no signature
-        for parameter in inspect.signature(function).parameters.values():
-            repeats = count if parameter.kind is parameter.VAR_POSITIONAL else 1
-            found += [Parameter(parameter.name, _rank(parameter.annotation))] * repeats
-    return (found + [Parameter(f"argument {i}", None) for i in range(len(found), count)])[:count]
-
-
-def _rank(annotation: Any) -> int | None:
-    """The mark may be text, and may be part of a union such as `hv.Scalar | None`."""
-    text = getattr(annotation, "__forward_arg__", annotation)
-    if isinstance(text, str):
-        marks = [_MARKS.get(word) for word in re.findall(r"\w+", text)]
-    else:
-        marks = [annotation, *get_args(annotation)]
-    return next((rank for rank, known in enumerate(_MARKS.values()) for mark in marks if mark is known), None)
+def single_elements(layout: Layout) -> list[bool]:
+    """For each array in a layout, whether it is one element of a manifold."""
+    kind, detail = layout
+    if kind is STATIC:
+        return []
+    if is_tuple(kind):
+        return [single for item in detail for single in single_elements(item)]
+    return [not is_array(kind) and len(detail) == 1]
 
 
 def leaves(layouts: Sequence[Layout], declared: Sequence[Parameter], batch: Shape = ()) -> tuple[list[Leaf], Shape]:
     """Split each array's shape into batch and element. Also gives the common batch shape, which includes `batch`."""
-    found = [item for pair in zip(layouts, declared, strict=True) for item in _leaves(*pair)]
-    _refuse_doubtful_vectors([leaf for leaf, _ in found], batch)
+    named = [item for pair in zip(layouts, declared, strict=True) for item in _leaves(*pair)]
+    found = [leaf for leaf, _ in named]
+    _refuse_ambiguous_vectors(found, batch)
     try:
-        common = broadcast([batch, *(leaf.batch for leaf, _ in found)])
+        return found, broadcast([batch, *(leaf.batch for leaf in found)])
     except InputError:
-        listed = ", ".join(f"{parameter.name} has {leaf.batch}" for leaf, parameter in found if leaf.batch)
+        listed = ", ".join(f"{parameter.name} has {leaf.batch}" for leaf, parameter in named if leaf.batch)
         raise InputError(
             f"the batch shapes do not broadcast: {listed}. An array's last axis is a vector, and the rest is batch, "
             "unless its parameter is annotated hv.Scalar or hv.Matrix"
         ) from None
-    return [leaf for leaf, _ in found], common
 
 
-def _refuse_doubtful_vectors(found: list[Leaf], batch: Shape) -> None:
+def _refuse_ambiguous_vectors(found: list[Leaf], batch: Shape) -> None:
     """An unannotated array whose whole shape is the batch's could be either vectors or a number for each element."""
     for leaf in found:
-        name, whole = leaf.unannotated, leaf.batch + leaf.shape
+        name = leaf.unannotated
+        whole = leaf.batch + leaf.shape
         if not name or whole in ((), (1,)):
             continue
         alike = [other for other in found if other.batch[-len(whole) :] == whole]
@@ -153,19 +196,22 @@ def _refuse_doubtful_vectors(found: list[Leaf], batch: Shape) -> None:
 
 def _leaves(layout: Layout, parameter: Parameter) -> Iterator[tuple[Leaf, Parameter]]:
     kind, detail = layout
-    if kind is STATIC:
-        return
-    if kind is ARRAY or issubclass(kind, Manifold):
-        rank = parameter.rank if kind is ARRAY and parameter.rank is not None else min(len(detail), 1)
-        if rank > len(detail):
-            mark = list(_MARKS)[rank]
-            raise InputError(
-                f"the argument {parameter.name!r} has shape {detail}; as an hv.{mark} it needs {rank} axes"
-            )
-        split = len(detail) - rank
-        unannotated = parameter.name if kind is ARRAY and parameter.rank is None else ""
-        yield Leaf(kind, detail[:split], detail[split:], unannotated), parameter
-        return
-    marks = getattr(kind, "__annotations__", {})
-    for name, item in zip(getattr(kind, "_fields", [parameter.name] * len(detail)), detail, strict=True):
-        yield from _leaves(item, Parameter(name, _rank(marks[name])) if name in marks else parameter)
+    if is_array(kind):
+        yield _array_leaf(FLOAT if kind is ARRAY else kind, detail, parameter), parameter
+    elif is_tuple(kind):
+        marks = getattr(kind, "__annotations__", {})
+        names = getattr(kind, "_fields", [parameter.name] * len(detail))
+        for name, item in zip(names, detail, strict=True):
+            yield from _leaves(item, Parameter(name, annotated_rank(marks[name])) if name in marks else parameter)
+    elif kind is not STATIC:
+        yield Leaf(kind, detail[:-1], detail[-1:]), parameter
+
+
+def _array_leaf(dtype: np.dtype, shape: Shape, parameter: Parameter) -> Leaf:
+    name, rank = parameter
+    if rank is None:
+        return Leaf(ARRAY, shape[:-1], shape[-1:], name, dtype)
+    if rank > len(shape):
+        raise InputError(f"the argument {name!r} has shape {shape}; as an hv.{list(MARKS)[rank]} it needs {rank} axes")
+    split = len(shape) - rank
+    return Leaf(ARRAY, shape[:split], shape[split:], "", dtype)

@@ -4,38 +4,100 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from hatvee.calculus.arguments import ARRAY, STATIC, Layout, Parameter
-from hatvee.calculus.compiled import Compiled, single_elements
+from hatvee.calculus.arguments import ARRAY, STATIC, Layout, is_array, is_tuple, single_elements
+from hatvee.calculus.compiled import Compiled
+from hatvee.calculus.parameters import Parameter
+from hatvee.calculus.recording import name_of
 from hatvee.errors import InputError
-from hatvee.expr import Graph, Traced, guards, pullback, rows
+from hatvee.expr import guards
+from hatvee.expr.definition import Trace
+from hatvee.expr.derivatives import matrices, pullback
+from hatvee.expr.graph import Graph
+from hatvee.expr.nodes import Node
 from hatvee.groups import Side
+from hatvee.groups.access import formulas_of
 from hatvee.groups.manifold import is_right
+
+
+class _Space(NamedTuple):
+    """Where an argument or the result lies, and the side on which it is perturbed."""
+
+    kind: Any  # a manifold, or ARRAY
+    side: Side
+
+    def pull(self, operation: str, params: Node, cotangent: Node) -> Node:
+        """The cotangent, pulled back through "plus" or "minus"."""
+        if self.kind is ARRAY:
+            return cotangent
+        formula = getattr(formulas_of(self.kind), f"pull_{operation}_{self.side}")
+        return formula.definition.call([params, cotangent])[0]
 
 
 @dataclass(frozen=True)
 class _Jacobians:
-    """Turns a graph into its Jacobians. A kind is a manifold, or ARRAY."""
+    """Turns a graph into its Jacobians."""
 
-    inputs: tuple[tuple[int, Any, Side], ...]  # position among the arrays, kind and side
-    output: tuple[Any, Side]
+    positions: tuple[int, ...]  # among the graph's inputs
+    inputs: tuple[_Space, ...]
+    output: _Space
     with_value: bool
     packed: tuple[int, ...]
 
-    def __call__(self, graph: Graph) -> Sequence[Traced]:
-        (y,), (kind, side) = graph.outputs, self.output
-        xs = [graph.inputs[position] for position, _, _ in self.inputs]
+    def __call__(self, graph: Graph) -> Trace:
+        (y,) = graph.outputs
+        xs = [graph.inputs[position] for position in self.positions]
 
-        def pull(cotangent: Traced) -> list[Traced]:
-            parts = pullback(y, _through("minus", kind, side, y, cotangent), xs, guards.in_branches)
-            return [_through("plus", *how[1:], x, part) for how, x, part in zip(self.inputs, xs, parts, strict=True)]
+        def pull(cotangent: Node) -> list[Node]:
+            parts = pullback(y, self.output.pull("minus", y, cotangent), xs, guards.in_branches)
+            return [space.pull("plus", x, part) for space, x, part in zip(self.inputs, xs, parts, strict=True)]
 
-        return [y] * self.with_value + rows(pull, y.shape if kind is ARRAY else (*y.shape[:-1], kind.dof))
+        tangent = y.shape if self.output.kind is ARRAY else (*y.shape[:-1], self.output.kind.dof)
+        value = [y] if self.with_value else []
+        return Trace(Graph(graph.inputs, value + matrices(pull, tangent)), self.packed)
 
 
-def _through(operation: str, kind: Any, side: Side, params: Traced, cotangent: Traced) -> Traced:
-    return cotangent if kind is ARRAY else getattr(kind._run, f"pull_{operation}_{side}")(params, cotangent)
+class _Request:
+    """The Jacobians that were asked for. Called on the layouts of a trace, it gives the `Outputs` for `record`."""
+
+    def __init__(
+        self, name: str, wrt: int | Sequence[int], inputs: Side | Sequence[Side], output: Side, with_value: bool
+    ):
+        self.name = name
+        self.several = isinstance(wrt, Iterable)
+        self.wrt = tuple(wrt) if isinstance(wrt, Iterable) else (wrt,)
+        self.sides = (inputs,) * len(self.wrt) if isinstance(inputs, str) else tuple(inputs)
+        self.output = output
+        self.with_value = with_value
+        if not self.wrt or not all(hasattr(position, "__index__") for position in self.wrt):
+            raise InputError(f"wrt is {wrt!r}; it must be the position of an argument, or several")
+        if len(self.sides) != len(self.wrt):
+            raise InputError(f"inputs is {inputs!r}; it must be one side, or one for each of wrt={wrt!r}")
+        for side in (*self.sides, output):
+            is_right(side)
+
+    def __call__(self, layouts: tuple[Layout, ...], result: Layout) -> tuple[_Jacobians, Layout]:
+        positions, inputs = [], []
+        for argument, side in zip(self.wrt, self.sides, strict=True):
+            if not -len(layouts) <= argument < len(layouts):
+                raise InputError(f"wrt is {argument}, but {self.name} got {len(layouts)} arguments")
+            positions.append(len(single_elements((tuple, layouts[:argument]))))
+            inputs.append(_Space(_kind(layouts[argument], f"argument {argument} of {self.name}"), side))
+        output = _Space(_kind(result, f"the result of {self.name}"), self.output)
+        packed = (0,) if self.with_value and single_elements(result)[0] else ()
+        layout: Layout = (tuple, ((ARRAY, ()),) * len(inputs)) if self.several else (ARRAY, ())
+        if self.with_value:
+            layout = (tuple, (result, layout))
+        return _Jacobians(tuple(positions), tuple(inputs), output, self.with_value, packed), layout
+
+
+def _kind(layout: Layout, name: str) -> Any:
+    kind, detail = layout
+    if kind is STATIC or is_tuple(kind):
+        found = repr(detail) if kind is STATIC else "a tuple"
+        raise InputError(f"{name} is {found:.80}; a Jacobian needs one element, array or number there")
+    return ARRAY if is_array(kind) else kind
 
 
 class Differentiated(Compiled[Any]):
@@ -50,38 +112,7 @@ class Differentiated(Compiled[Any]):
         with_value: bool,
         declared: Sequence[Parameter] | None = None,
     ):
-        super().__init__(function, declared)
-        self._many = isinstance(wrt, Iterable)
-        self._wrt = tuple(wrt) if isinstance(wrt, Iterable) else (wrt,)
-        self._sides = (inputs,) * len(self._wrt) if isinstance(inputs, str) else tuple(inputs)
-        self._output, self._with_value = output, with_value
-        if not self._wrt or not all(hasattr(position, "__index__") for position in self._wrt):
-            raise InputError(f"wrt is {wrt!r}; it must be the position of an argument, or several")
-        if len(self._sides) != len(self._wrt):
-            raise InputError(f"inputs is {inputs!r}; it must be one side, or one for each of wrt={wrt!r}")
-        for side in (*self._sides, output):
-            is_right(side)
-
-    def _transform(self, layouts: tuple[Layout, ...], result: Layout) -> tuple[Any, Layout]:
-        inputs = []
-        for position, side in zip(self._wrt, self._sides, strict=True):
-            if not -len(layouts) <= position < len(layouts):
-                raise InputError(f"wrt is {position}, but {self.__name__} got {len(layouts)} arguments")
-            kind = _kind(layouts[position], f"argument {position} of {self.__name__}")
-            inputs.append((len(single_elements((tuple, layouts[:position]))), kind, side))
-        output = (_kind(result, f"the result of {self.__name__}"), self._output)
-        packed = (0,) if self._with_value and single_elements(result)[0] else ()
-        matrices: Layout = (tuple, ((ARRAY, ()),) * len(inputs)) if self._many else (ARRAY, ())
-        layout = (tuple, (result, matrices)) if self._with_value else matrices
-        return _Jacobians(tuple(inputs), output, self._with_value, packed), layout
-
-
-def _kind(layout: Layout, name: str) -> Any:
-    kind, detail = layout
-    if kind is STATIC or (kind is not ARRAY and issubclass(kind, tuple)):
-        found = repr(detail) if kind is STATIC else "a tuple"
-        raise InputError(f"{name} is {found:.80}; a Jacobian needs one element, array or number there")
-    return kind
+        super().__init__(function, declared, _Request(name_of(function), wrt, inputs, output, with_value))
 
 
 def jacobian(

@@ -8,25 +8,29 @@ from typing import Any
 
 import numpy as np
 
-from hatvee.calculus.arguments import ARRAY, flatten, leaves, parameters, unflatten
+from hatvee.calculus.arguments import ARRAY, flatten, is_array, leaves, unflatten
+from hatvee.calculus.parameters import parameters
+from hatvee.calculus.snapshots import Unchanging
 from hatvee.errors import InputError
 from hatvee.expr import Shape, Traced
 from hatvee.groups.manifold import batch_shape
 from hatvee.runtime import Formula, step
 
 
-class Primitive:
+class Primitive(Unchanging):
     """What `primitive` returns."""
 
     def __init__(self, function: Callable[..., Any], jacobians: tuple[Callable[..., Any] | None, ...], shape: Shape):
-        self.__wrapped__, self.__name__ = function, getattr(function, "__name__", "a primitive")
-        self._jacobians, self._shape = jacobians, shape
+        self.__wrapped__ = function
+        self.__name__ = getattr(function, "__name__", "a primitive")
+        self._jacobians = jacobians
+        self._shape = shape
         self._formulas: dict[tuple[Shape, ...], Formula] = {}
 
     def __call__(self, *args: Any) -> Any:
         arrays: list[Any] = []
         layouts = [flatten(arg, arrays) for arg in args]
-        if len(args) != len(self._jacobians) or any(kind is not ARRAY for kind, _ in layouts):
+        if len(args) != len(self._jacobians) or not all(is_array(kind) for kind, _ in layouts):
             raise InputError(
                 f"{self.__name__} got ({', '.join(type(arg).__name__ for arg in args)}); it takes "
                 f"{len(self._jacobians)} arrays or numbers, one for each of its Jacobians"
@@ -41,12 +45,14 @@ class Primitive:
         return Primitive, (self.__wrapped__, self._jacobians, self._shape)
 
     def _pullback(self, cotangent: Traced, y: Traced, *args: Traced) -> tuple[Any, ...]:
-        return tuple(
-            np.zeros_like(x)
-            if jacobian is None
-            else (cotangent.ravel() @ step(jacobian, y.shape + x.shape, *args).reshape(y.size, x.size)).reshape(x.shape)
-            for jacobian, x in zip(self._jacobians, args, strict=True)
-        )
+        parts = []
+        for jacobian, x in zip(self._jacobians, args, strict=True):
+            if jacobian is None:
+                parts.append(np.zeros_like(x))
+            else:
+                J = step(jacobian, y.shape + x.shape, *args).reshape(y.size, x.size)
+                parts.append((cotangent.reshape(-1) @ J).reshape(x.shape))
+        return tuple(parts)
 
 
 def primitive(

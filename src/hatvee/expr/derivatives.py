@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
@@ -10,27 +11,20 @@ import numpy as np
 
 from hatvee.errors import TraceError
 from hatvee.expr import guards
-from hatvee.expr.functions import broadcast_to
 from hatvee.expr.graph import Graph, ordered
-from hatvee.expr.traced import (
-    CONDITIONS,
-    Shape,
-    Traced,
-    broadcast,
-    constant,
-    number,
-    reshape,
-    symbol,
-    take,
-    total,
-    transpose,
-)
+from hatvee.expr.moves import broadcast_to
+from hatvee.expr.nodes import CONDITIONS, Node, as_node, literal, reshape, symbol, take, total, transpose
+from hatvee.expr.shapes import Shape, broadcast
+from hatvee.expr.tables import Table
+from hatvee.expr.traced import ARGUMENT, Traced
 
 # For y = op(a, b): what the cotangent c of y gives to each argument.
 _ELEMENTWISE: dict[str, Callable[..., tuple[Any, ...]]] = {
     "add": lambda c, y, a, b: (c, c),
     "subtract": lambda c, y, a, b: (c, -c),
     "multiply": lambda c, y, a, b: (c * b, c * a),
+    "rounded_multiply": lambda c, y, a, b: (c * b, c * a),
+    "fmod": lambda c, y, a, b: (c, c * -np.floor((a - y) / b + 0.5)),
     "divide": lambda c, y, a, b: (c * (1 / b), c * (-y * (1 / b))),
     "negative": lambda c, y, a: (-c,),
     "absolute": lambda c, y, a: (c * np.where(a < 0, -1.0, 1.0),),
@@ -46,6 +40,8 @@ _ELEMENTWISE: dict[str, Callable[..., tuple[Any, ...]]] = {
     "exp": lambda c, y, a: (c * y,),
     "expm1": lambda c, y, a: (c * np.exp(a),),
     "log": lambda c, y, a: (c * (1 / a),),
+    "log2": lambda c, y, a: (c * (1 / math.log(2) / a),),
+    "log10": lambda c, y, a: (c * (1 / math.log(10) / a),),
     "log1p": lambda c, y, a: (c * (1 / (1 + a)),),
     "tanh": lambda c, y, a: (c * (1 - y * y),),
 }
@@ -53,13 +49,33 @@ _FLAT = CONDITIONS | {"floor"}
 _MANY_ROWS = 32  # in a matrix, from which it may be made by columns
 
 
-def pull(function: Callable[[Traced], Any], x: Any, cotangent: Traced) -> Traced:
+# On traced arrays, for the formulas of groups
+
+
+def pull(function: Callable[[Traced], object], x: object, cotangent: object) -> Traced:
     """`cotangent` times the Jacobian of `function` at `x`."""
-    point = _copy(number(x))
-    return pullback(number(function(point)), cotangent, [point])[0]
+    point = _copy(as_node(x))
+    y = as_node(function(Traced(point, frozen=ARGUMENT)))
+    return Traced(pullback(y, as_node(cotangent), [point])[0])
 
 
-def rows(linear: Callable[[Traced], Sequence[Traced]], shape: Shape) -> list[Traced]:
+def derivative(function: Callable[[Traced], object], x: object) -> Traced:
+    """The plain Jacobian of a function between arrays, of shape `(*output, *input)`."""
+    point = _copy(as_node(x))
+    y = as_node(function(Traced(point, frozen=ARGUMENT)))
+    return Traced(matrices(lambda cotangent: pullback(y, cotangent, [point]), y.shape)[0])
+
+
+def rows(linear: Callable[[Traced], Sequence[object]], shape: Shape) -> list[Traced]:
+    """The results of a linear map for each unit array of this shape."""
+    found = matrices(lambda unit: list(map(as_node, linear(Traced(unit, frozen=ARGUMENT)))), shape)
+    return [Traced(matrix) for matrix in found]
+
+
+# On nodes
+
+
+def matrices(linear: Callable[[Node], Sequence[Node]], shape: Shape) -> list[Node]:
     """The matrices of a linear map, such as a pullback: its results for each unit array of this shape.
 
     Tall matrices are made by columns, which is forward mode. By rows, a long residual would take its length squared.
@@ -68,40 +84,36 @@ def rows(linear: Callable[[Traced], Sequence[Traced]], shape: Shape) -> list[Tra
     graph = Graph([unit], linear(unit))
     if unit.size <= max(_MANY_ROWS, sum(y.size for y in graph.outputs)):
         return _on_units(graph)
-    point = _copy(constant(np.ones(shape)))  # any will do, since the map is linear
+    point = _copy(literal(np.ones(shape)))  # any will do, since the map is linear
     return [_columns(y, point) for y in graph.inline([point])]
 
 
-def _on_units(graph: Graph) -> list[Traced]:
-    shape, size = graph.inputs[0].shape, graph.inputs[0].size
-    stacked = graph.inline([reshape(constant(np.arange(size)[:, None]) == np.arange(size), shape + shape)])
+def _on_units(graph: Graph) -> list[Node]:
+    shape = graph.inputs[0].shape
+    places = np.arange(math.prod(shape))
+    identity = literal(places[:, None]) == literal(places)  # as a comparison, it takes no memory until it is needed
+    stacked = graph.inline([reshape(identity, shape + shape)])
     return [broadcast_to(many, shape + one.shape) for many, one in zip(stacked, graph.outputs, strict=True)]
 
 
-def _columns(y: Traced, x: Traced) -> Traced:
+def _columns(y: Node, x: Node) -> Node:
     """The matrix of a linear map from x to y, from its own pullback."""
     unit = symbol(y.shape)
     (matrix,) = _on_units(Graph([unit], pullback(y, unit, [x], guards.at_steep_slopes)))
     return transpose(matrix, [*range(y.ndim, matrix.ndim), *range(y.ndim)])
 
 
-def derivative(function: Callable[[Traced], Any], x: Traced) -> Traced:
-    """The plain Jacobian of a function between arrays, of shape `(*output, *input)`."""
-    point = _copy(x)
-    y = number(function(point))
-    return rows(lambda cotangent: pullback(y, cotangent, [point]), y.shape)[0]
-
-
-def pullback(
-    output: Traced, cotangent: Traced, inputs: Sequence[Traced], guard: guards.Guard = guards.nowhere
-) -> list[Traced]:
+def pullback(output: Node, cotangent: Node, inputs: Sequence[Node], guard: guards.Guard = guards.nowhere) -> list[Node]:
     """The cotangents of the `inputs`. At the nodes that `guard` picks, a cotangent of 0 gives 0 whatever the slope."""
-    active, nodes = set(inputs), list(ordered([output], set(inputs)))
+    nodes = list(ordered([output], set(inputs)))
+    active = set(inputs)
     for node in nodes:
-        if node.op not in _FLAT and not active.isdisjoint(node.args):
+        is_flat = node.op in _FLAT or isinstance(node.detail, Table)
+        if not is_flat and not active.isdisjoint(node.args):
             active.add(node)
 
-    sums, guarded = {output: cotangent}, guard(nodes, active)
+    guarded = guard(nodes, active)
+    sums = {output: cotangent}
     for node in reversed(nodes):
         if node not in sums or node not in active:
             continue
@@ -110,12 +122,13 @@ def pullback(
             if part is not None and arg in active:
                 part = _unbroadcast(part, arg.shape)
                 sums[arg] = sums[arg] + part if arg in sums else part
-    return [sums[x] if x in sums else constant(np.zeros(x.shape)) for x in inputs]
+    return [sums[x] if x in sums else literal(np.zeros(x.shape)) for x in inputs]
 
 
-def _parts(node: Traced, c: Traced, wanted: list[bool], guarded: bool) -> Sequence[Any]:
+def _parts(node: Node, c: Node, wanted: list[bool], guarded: bool) -> Sequence[Node | None]:
     """What the cotangent of a node gives to each of its arguments, before broadcast axes are summed."""
-    op, args = node.op, node.args
+    op = node.op
+    args = node.args
     if op in _ELEMENTWISE:
         parts = _ELEMENTWISE[op](c, node, *args)
         return [_guard(part, c == 0) for part in parts] if guarded and op != "where" else parts
@@ -139,16 +152,16 @@ def _parts(node: Traced, c: Traced, wanted: list[bool], guarded: bool) -> Sequen
     raise TraceError(f"{getattr(node.detail, '__name__', 'this step')} has no derivative of this order")
 
 
-def _guard(part: Traced, unused: Any) -> Any:
+def _guard(part: Any, unused: Node) -> Node:
     return np.where(unused & (part != part), 0.0, part)
 
 
-def _scatter(node: Traced, c: Traced, wanted: list[bool]) -> list[Traced | None]:
+def _scatter(node: Node, c: Node, wanted: list[bool]) -> list[Node | None]:
     """The transpose of `take`: each number sums the cotangents of the places that it went to."""
     index = node.detail.ravel()
-    source = [reshape(c, (index.size,), len(node.tail)), constant([0.0])]
+    source = [reshape(c, (index.size,), len(node.tail)), literal([0.0])]
 
-    def collect(start: int, end: int) -> Traced:
+    def collect(start: int, end: int) -> Node:
         order = np.flatnonzero((index >= start) & (index < end))
         order = order[np.argsort(index[order], kind="stable")]
         own = index[order] - start
@@ -163,27 +176,32 @@ def _scatter(node: Traced, c: Traced, wanted: list[bool]) -> list[Traced | None]
     return [collect(*span) if want else None for span, want in zip(spans, wanted, strict=True)]
 
 
-def _through_call(node: Traced, c: Traced, wanted: list[bool], guarded: bool) -> Sequence[Any]:
-    formula, output = node.detail
-    if formula.pullback:
-        parts = formula.pullback_graph.inline([c, node, *node.args])
+def _through_call(node: Node, c: Node, wanted: list[bool], guarded: bool) -> Sequence[Node | None]:
+    definition, output = node.detail
+    if definition.pullback_graph:
+        parts = definition.pullback_graph.inline([c, node, *node.args])
         return [_guard(part, np.all(c == 0)) for part in parts] if guarded else parts
     args = [_copy(arg) for arg in node.args]
-    y = broadcast_to(formula.graph.inline(args)[output], node.shape)
-    guard = guards.everywhere if guarded else guards.in_branches if formula.recorded else guards.nowhere
+    y = broadcast_to(definition.graph.inline(args)[output], node.shape)
+    if guarded:
+        guard = guards.everywhere
+    elif definition.recorded:
+        guard = guards.in_branches
+    else:
+        guard = guards.nowhere  # the library's formulas keep NaN out of their branches themselves
     if not node.tail and not guarded and all(arg.shape == node.shape for arg in args):
         # A function of numbers has one slope in each, however many rows of a Jacobian pass through it.
-        return [c * slope for slope in pullback(y, constant(np.ones(y.shape)), args, guard)]
+        return [c * slope for slope in pullback(y, literal(np.ones(y.shape)), args, guard)]
     parts = iter(pullback(y, c, [arg for arg, want in zip(args, wanted, strict=True) if want], guard))
     return [next(parts) if want else None for want in wanted]
 
 
-def _copy(x: Traced) -> Traced:
+def _copy(x: Node) -> Node:
     """A node of its own, so that other uses of the same value count as constants."""
-    return Traced("reshape", (x,), (0,), ())
+    return Node("reshape", (x,), (0,), ())
 
 
-def _unbroadcast(c: Traced, shape: Shape) -> Traced:
+def _unbroadcast(c: Node, shape: Shape) -> Node:
     if c.shape == shape:
         return c
     c = broadcast_to(c, broadcast([c.shape, shape]))

@@ -1,285 +1,178 @@
-"""The NumPy functions that work on traced arrays, in terms of the graph's few operations. See also algebra.py."""
+"""NumPy's functions of numbers, in terms of the graph's few operations.
+
+The other forms are in moves.py, reductions.py, algebra.py and tables.py.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial, reduce
-from itertools import accumulate
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
-from hatvee.expr.traced import (
-    CONDITIONS,
-    FUNCTIONS,
-    Traced,
-    check_size,
-    constant,
-    elementwise,
-    gather,
-    number,
-    positions,
-    reshape,
-    total,
-    transpose,
-)
+from hatvee.expr.nodes import CONDITIONS, FORMS, Node, as_node, elementwise
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# What every back end provides, under NumPy's names.
+# What every back end provides, under NumPy's names. There is one more, `rounded_multiply`; see scalars.py.
 ELEMENTWISE = CONDITIONS | {
-    *("add", "subtract", "multiply", "divide", "negative", "absolute", "floor", "sqrt", "power", "where"),
-    *("sin", "cos", "arctan2", "exp", "expm1", "log", "log1p", "tanh"),
+    *("add", "subtract", "multiply", "divide", "negative", "absolute", "floor", "fmod", "sqrt", "power", "where"),
+    *("sin", "cos", "arctan2", "exp", "expm1", "log", "log1p", "log2", "log10", "tanh"),
 }
 
+_LARGEST_WRITTEN_POWER = 16
 
-def traces(*functions: Any) -> Callable[[F], F]:
-    """Make the function below the traced form of these NumPy functions."""
+
+def traces(*functions: Callable[..., Any]) -> Callable[[F], F]:
+    """Make the function below the form of these NumPy functions."""
 
     def register(form: F) -> F:
-        FUNCTIONS.update(dict.fromkeys(functions, form))
+        FORMS.update(dict.fromkeys(functions, form))
         return form
 
     return register
 
 
-FUNCTIONS.update({getattr(np, op): partial(elementwise, op) for op in ELEMENTWISE - {"where"}})
+def traces_newer(name: str) -> Callable[[F], F]:
+    """The same for a function that only newer versions of NumPy have."""
+    with suppress(AttributeError):
+        return traces(attrgetter(name)(np))
+    return traces()
+
+
+def _on_nodes(form: Callable[..., Any]) -> Callable[..., Any]:
+    """The form with its arguments as nodes, since any but one of them may be a list or a number."""
+    return lambda *args: form(*map(as_node, args))
+
+
+FORMS.update({getattr(np, op): partial(elementwise, op) for op in ELEMENTWISE - {"where"}})
 
 
 @traces(np.where)
-def where(condition: Any, x: Any, y: Any) -> Traced:
+def where(condition: Any, x: Any, y: Any) -> Node:
     return elementwise("where", condition, x, y)
 
 
-FUNCTIONS.update(
+def flat_root(square: Node) -> Node:
+    """The square root, with the derivative at zero taken to be zero."""
+    return where(square == 0, 0.0, np.sqrt(where(square == 0, 1.0, square)))
+
+
+FORMS.update(
     {
-        np.positive: number,
-        np.copy: number,
         np.greater: lambda a, b: elementwise("less", b, a),
         np.greater_equal: lambda a, b: elementwise("less_equal", b, a),
-        np.bitwise_and: FUNCTIONS[np.logical_and],
-        np.bitwise_or: FUNCTIONS[np.logical_or],
-        np.logical_xor: lambda a, b: (number(a) != 0) != (number(b) != 0),
-        np.fabs: abs,
-        np.isnan: lambda x: x != x,
-        np.isfinite: lambda x: abs(x) < math.inf,
-        np.sign: lambda x: where(x > 0, 1.0, where(x < 0, -1.0, where(x == 0, 0.0, math.nan))),
-        np.maximum: lambda a, b: where((a >= b) | (a != a), a, b),
-        np.minimum: lambda a, b: where((a <= b) | (a != a), a, b),
-        np.ceil: lambda x: -np.floor(-x),
-        np.square: lambda x: x * x,
-        np.reciprocal: lambda x: 1 / x,
-        np.log2: lambda x: np.log(x) / math.log(2),
-        np.log10: lambda x: np.log(x) / math.log(10),
-        np.hypot: lambda a, b: np.linalg.norm(np.stack(np.broadcast_arrays(a, b), axis=-1), axis=-1),
-        np.tan: lambda x: np.sin(x) / np.cos(x),
-        np.arctan: lambda x: np.arctan2(x, 1.0),
-        np.arcsin: lambda x: np.arctan2(x, np.sqrt((1 - x) * (1 + x))),
-        np.arccos: lambda x: np.arctan2(np.sqrt((1 - x) * (1 + x)), x),
-        np.sinh: lambda x: (np.expm1(x) - np.expm1(-x)) / 2,
-        np.cosh: lambda x: (np.exp(x) + np.exp(-x)) / 2,
-        np.shape: lambda x: x.shape,
-        np.ndim: lambda x: x.ndim,
-        np.size: lambda x: x.size,
-        np.full_like: lambda x, fill_value: constant(np.zeros(x.shape)) + fill_value,
-        np.zeros_like: lambda x: constant(np.zeros(x.shape)),
-        np.ones_like: lambda x: constant(np.ones(x.shape)),
-        np.atleast_1d: lambda x: reshape(x, x.shape or (1,)),
-        np.matrix_transpose: lambda x: x.mT,
-        np.ravel: lambda x: reshape(x, (x.size,)),
+        np.bitwise_and: FORMS[np.logical_and],  # on conditions; dtypes.py has whole numbers
+        np.bitwise_or: FORMS[np.logical_or],
+        np.invert: FORMS[np.logical_not],
     }
 )
-traces(np.deg2rad, np.radians)(lambda x: x * (math.pi / 180))
-traces(np.rad2deg, np.degrees)(lambda x: x * (180 / math.pi))
+
+_WRITTEN_OUT: dict[Callable[..., Any], Callable[..., Any]] = {
+    np.positive: lambda x: x,
+    np.conjugate: lambda x: x,
+    np.logical_xor: lambda a, b: (a != 0) != (b != 0),
+    np.bitwise_xor: lambda a, b: a != b,
+    np.fabs: abs,
+    np.isnan: lambda x: x != x,
+    np.isfinite: lambda x: abs(x) < math.inf,
+    np.isinf: lambda x: abs(x) == math.inf,
+    np.sign: lambda x: where(x > 0, 1.0, where(x < 0, -1.0, where(x == 0, 0.0, math.nan))),
+    np.maximum: lambda a, b: where((a >= b) | (a != a), a, b),
+    np.minimum: lambda a, b: where((a <= b) | (a != a), a, b),
+    np.ceil: lambda x: -np.floor(-x),
+    np.trunc: lambda x: where(x < 0, np.ceil(x), np.floor(x)),
+    np.square: lambda x: x * x,
+    np.reciprocal: lambda x: 1 / x,
+    np.hypot: lambda a, b: flat_root(a * a + b * b),
+    np.tan: lambda x: np.sin(x) / np.cos(x),
+    np.arctan: lambda x: np.arctan2(x, 1.0),
+    np.arcsin: lambda x: np.arctan2(x, np.sqrt((1 - x) * (1 + x))),
+    np.arccos: lambda x: np.arctan2(np.sqrt((1 - x) * (1 + x)), x),
+    np.sinh: lambda x: (np.expm1(x) - np.expm1(-x)) / 2,
+    np.cosh: lambda x: (np.exp(x) + np.exp(-x)) / 2,
+    np.deg2rad: lambda x: x * (math.pi / 180),
+    np.radians: lambda x: x * (math.pi / 180),
+    np.rad2deg: lambda x: x * (180 / math.pi),
+    np.degrees: lambda x: x * (180 / math.pi),
+}
+FORMS.update({function: _on_nodes(form) for function, form in _WRITTEN_OUT.items()})
 
 
 @traces(np.divmod)
-def _divmod(a: Any, b: Any) -> tuple[Traced, Traced]:
-    quotient = np.floor(elementwise("divide", a, b))
-    rest = a - quotient * b
-    over = rest * b < 0  # the division was rounded up to a whole number
-    return quotient - over, where(over, rest + b, rest)
+def _divmod(dividend: Any, divisor: Any) -> tuple[Node, Node]:
+    """The rest has the sign of the divisor, and is exact where `fmod` is."""
+    a, b = as_node(dividend), as_node(divisor)
+    rest = np.fmod(a, b)
+    quotient = np.floor((a - rest) / b + 0.5)  # a whole number but for rounding
+    other_sign = (rest != 0) & ((rest < 0) != (b < 0))
+    return where(b == 0, a / b, quotient - other_sign), where(other_sign, rest + b, rest)
 
 
-FUNCTIONS[np.floor_divide] = lambda a, b: _divmod(a, b)[0]
-FUNCTIONS[np.remainder] = lambda a, b: _divmod(a, b)[1]
+FORMS[np.floor_divide] = lambda a, b: _divmod(a, b)[0]
+FORMS[np.remainder] = lambda a, b: _divmod(a, b)[1]
 
 
 @traces(np.round, np.rint)
-def _round(x: Traced) -> Traced:
+def _round(x: Node, decimals: int = 0) -> Node:
     """Halves go to the even neighbour."""
+    if decimals > 0:
+        return _round(x * 10.0**decimals) / 10.0**decimals
+    if decimals < 0:
+        return _round(x / 10.0**-decimals) * 10.0**-decimals
     low = np.floor(x)
-    return low + ((x - low > 0.5) | ((x - low == 0.5) & (low != 2 * np.floor(low / 2))))
+    is_odd = low != 2 * np.floor(low / 2)
+    return low + ((x - low > 0.5) | ((x - low == 0.5) & is_odd))
 
 
 @traces(np.power)
-def power(x: Any, exponent: Any) -> Any:
+def power(x: Any, exponent: Any) -> Node:
     """Small whole powers and square roots are written out, which is faster and exact at x = 0."""
-    plain = isinstance(exponent, int | float | np.number)
-    if not plain or abs(exponent) > 16 or 2 * exponent % 1:
+    is_number = isinstance(exponent, int | float | np.number)
+    if not is_number or abs(exponent) > _LARGEST_WRITTEN_POWER or 2 * exponent % 1:
         return elementwise("power", x, exponent)
     if exponent < 0:
         return 1 / power(x, -exponent)
-    factors = [number(x)] * int(exponent) + ([np.sqrt(x)] if exponent % 1 else [])
-    return reduce(Traced.__mul__, factors) if factors else np.ones_like(x)
+    factors = [as_node(x)] * int(exponent)
+    if exponent % 1:
+        factors.append(elementwise("sqrt", x))
+    return reduce(Node.__mul__, factors) if factors else np.ones_like(x)
 
 
 @traces(np.clip)
-def clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Traced:
-    low, high = a_min if min is None else min, a_max if max is None else max
-    x = number(x) if low is None else np.maximum(number(x), low)
+def clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Node:
+    low = a_min if min is None else min
+    high = a_max if max is None else max
+    x = as_node(x) if low is None else np.maximum(as_node(x), low)
     return x if high is None else np.minimum(x, high)
 
 
-# Functions that only move numbers: NumPy does the same to their positions.
+@traces(np.logaddexp)
+def logaddexp(left: Any, right: Any) -> Node:
+    a, b = as_node(left), as_node(right)
+    larger = where(a >= b, a, b)
+    smaller = where(a >= b, b, a)
+    return where(np.isinf(larger) & (a == b), larger, larger + np.log1p(np.exp(smaller - larger)))
 
 
-def _move_one(function: Any, x: Any, *args: Any, **options: Any) -> Traced:
-    x = number(x)
-    return gather([x], function(positions(x), *args, **options))
+@traces(np.sinc)
+def sinc(x: Any) -> Node:
+    """Near zero it is a series, since the derivatives of the quotient cancel there."""
+    angle = math.pi * as_node(x)
+    is_small = abs(angle) < 0.5
+    series = polyval([(-1) ** k / math.factorial(2 * k + 1) for k in reversed(range(8))], angle * angle)
+    large = where(is_small, 1.0, angle)
+    return where(is_small, series, np.sin(large) / large)
 
 
-def _move_many(function: Any, arrays: Sequence[Any], *args: Any, **options: Any) -> Traced:
-    parts = [number(value) for value in arrays]
-    starts = np.cumsum([0, *(part.size for part in parts)])
-    check_size((int(starts[-1]),))
-    return gather(parts, function(list(map(positions, parts, starts)), *args, **options))
-
-
-_MOVES = (np.diagonal, np.flip, np.roll, np.squeeze, np.expand_dims, np.moveaxis, np.delete)
-FUNCTIONS.update({f: partial(_move_one, f) for f in _MOVES})
-FUNCTIONS[np.split] = lambda x, *args, **options: [gather([x], i) for i in np.split(positions(x), *args, **options)]
-FUNCTIONS.update({f: partial(_move_many, f) for f in (np.concatenate, np.stack, np.hstack, np.vstack, np.column_stack)})
-FUNCTIONS[np.append] = lambda a, b, axis=None: _move_many(np.concatenate, [a, b], axis)
-
-
-@traces(np.repeat)
-def repeat(x: Traced, repeats: Any, axis: int | None = None) -> Traced:
-    check_size((round(x.size * np.mean(repeats)),))
-    return _move_one(np.repeat, x, repeats, axis)
-
-
-@traces(np.tile)
-def tile(x: Traced, reps: Any) -> Traced:
-    check_size((*np.ravel(reps).tolist(), x.size))
-    return _move_one(np.tile, x, reps)
-
-
-def _move_with_zeros(function: Any, x: Any, k: int = 0) -> Traced:
-    x = number(x)
-    if x.ndim == 1:  # which makes a square
-        check_size((x.size + abs(k),) * 2)
-    return gather([0.0, x], function(positions(x, 1), k))
-
-
-FUNCTIONS.update({f: partial(_move_with_zeros, f) for f in (np.diag, np.tril, np.triu)})
-
-
-@traces(np.block)
-def block(arrays: Any) -> Traced:
-    parts: list[Traced] = []
-
-    def places(item: Any) -> Any:
-        if isinstance(item, list):
-            return list(map(places, item))
-        parts.append(number(item))
-        return positions(parts[-1], sum(part.size for part in parts[:-1]))
-
-    return gather(parts, np.block(places(arrays)))
-
-
-@traces(np.broadcast_to)
-def broadcast_to(x: Any, shape: int | Sequence[int]) -> Traced:
-    x = number(x)
-    if x.shape == shape:
-        return x
-    shape = np.broadcast_to(np.broadcast_to(0, x.shape), shape).shape
-    return Traced("broadcast", (reshape(x, (1,) * (len(shape) - x.ndim) + x.shape),), (len(shape),), shape)
-
-
-@traces(np.broadcast_arrays)
-def broadcast_arrays(*values: Any) -> list[Traced]:
-    arrays = [number(value) for value in values]
-    return [broadcast_to(x, np.broadcast_shapes(*(x.shape for x in arrays))) for x in arrays]
-
-
-@traces(np.reshape)
-def _reshape(x: Traced, shape: Any) -> Traced:
-    return reshape(x, np.broadcast_to(0, x.shape).reshape(shape).shape)
-
-
-@traces(np.transpose)
-def _transpose(x: Traced, axes: Sequence[int] | None = None) -> Traced:
-    return x.T if axes is None else transpose(x, normalize_axis_tuple(axes, x.ndim))
-
-
-@traces(np.swapaxes)
-def swapaxes(x: Traced, axis1: int, axis2: int) -> Traced:
-    if x.ndim < 2:
-        return x.T
-    order = list(range(x.ndim))
-    order[axis1], order[axis2] = order[axis2], order[axis1]
-    return transpose(x, order)
-
-
-# Along axes
-
-
-def _axes(x: Traced, axis: Any) -> tuple[int, ...]:
-    return tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
-
-
-def _kept(result: Traced, x: Traced, axis: Any, keepdims: bool) -> Traced:
-    if not keepdims:
-        return result
-    return reshape(result, tuple(1 if i in _axes(x, axis) else length for i, length in enumerate(x.shape)))
-
-
-@traces(np.sum)
-def _sum(x: Traced, axis: Any = None, *, keepdims: bool = False) -> Traced:
-    return _kept(total(x, _axes(x, axis)), x, axis, keepdims)
-
-
-@traces(np.mean)
-def mean(x: Traced, axis: Any = None, *, keepdims: bool = False) -> Traced:
-    return _sum(x, axis, keepdims=keepdims) / math.prod(x.shape[i] for i in _axes(x, axis))
-
-
-_IN_TURN = 16  # items along an axis; more are first taken in pairs, so that the graph stays short
-
-
-def _fold(function: np.ufunc, x: Traced, axis: Any = None, *, keepdims: bool = False) -> Traced:
-    axes = _axes(x, axis)
-    index = np.moveaxis(positions(x), axes, range(len(axes)))
-    if not index.size:
-        return constant(function.reduce(np.zeros(x.shape), axes, keepdims=keepdims))
-    parts: Any = gather([x], index.reshape(-1, *index.shape[len(axes) :]))
-    while len(parts) > _IN_TURN:
-        pairs = function(parts[:-1:2], parts[1::2])
-        parts = np.concatenate([pairs, parts[2 * len(pairs) :]])
-    return _kept(reduce(function, parts), x, axis, keepdims)
-
-
-FUNCTIONS[np.prod] = partial(_fold, np.multiply)
-traces(np.max, np.amax)(partial(_fold, np.maximum))
-traces(np.min, np.amin)(partial(_fold, np.minimum))
-FUNCTIONS[np.any] = lambda x, axis=None, *, keepdims=False: _sum(x != 0, axis, keepdims=keepdims) > 0
-FUNCTIONS[np.all] = lambda x, axis=None, *, keepdims=False: _sum(x == 0, axis, keepdims=keepdims) == 0
-
-
-@traces(np.diff)
-def diff(x: Traced, *, axis: int = -1) -> Traced:
-    return _move_one(np.delete, x, 0, axis) - _move_one(np.delete, x, -1, axis)
-
-
-@traces(np.cumsum)
-def cumsum(x: Any, axis: int | None = None) -> Any:
-    parts = np.ravel(x) if axis is None else np.moveaxis(x, axis, 0)
-    if len(parts) <= _IN_TURN:
-        return np.stack(list(accumulate(parts)), axis or 0)
-    odd = cumsum(parts[:-1:2] + parts[1::2], 0)
-    even = np.concatenate([parts[:1], odd[: (len(parts) - 1) // 2] + parts[2::2]])
-    places = np.arange(len(parts))
-    return np.moveaxis(np.concatenate([even, odd])[places // 2 + places % 2 * len(even)], 0, axis or 0)
+@traces(np.polyval)
+def polyval(p: Any, x: Any) -> Node:
+    x = as_node(x)
+    value = np.zeros_like(x)
+    for k, coefficient in enumerate(p):
+        value = (value * x if k else value) + coefficient
+    return value

@@ -1,17 +1,17 @@
-"""A graph with named ends, and the ways to copy one: onto other inputs, or flat for a back end."""
+"""A graph with named ends, and how to walk it and copy it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from hatvee.expr.arrays import Arrays
-from hatvee.expr.traced import Shape, Traced, constant, number, symbol
+from hatvee.expr.nodes import Node
+from hatvee.expr.shapes import Shape
 from hatvee.lazy import lazy
 
-_FOLDED = 4096  # numbers in the largest constant that is worked out ahead
+T = TypeVar("T")
 
 
 def arguments(node: Any) -> Iterable[Any]:
@@ -33,24 +33,36 @@ def ordered(ends: Iterable[Any], seen: set[Any], needs: Callable[[Any], Iterable
                 yield node
 
 
+class _Visit(NamedTuple):
+    """What `walk` does at one node."""
+
+    node: Node
+    short: list[tuple[int, int]]  # each argument that has fewer leading axes than the node, and how many fewer
+    spent: list[Node]  # the values that no later node uses
+
+
+class _StoredNode(NamedTuple):
+    """A node in a pickle. Its arguments are positions in the list, so that a deep graph needs no recursion."""
+
+    op: str
+    args: tuple[int, ...]
+    ranks: Shape
+    tail: Shape
+    detail: object
+
+
 class Graph:
     """The `outputs` as a function of the `inputs`."""
 
-    def __init__(self, inputs: Sequence[Traced], outputs: Sequence[Traced]):
-        self.inputs, self.outputs = list(inputs), list(outputs)
-
-    @classmethod
-    def of(cls, function: Callable[..., Any], shapes: Sequence[Shape]) -> Graph:
-        """Record a function that returns an array or a tuple of them."""
-        inputs = [symbol(shape) for shape in shapes]
-        result = function(*inputs)
-        return cls(inputs, [number(value) for value in (result if isinstance(result, tuple) else (result,))])
+    def __init__(self, inputs: Sequence[Node], outputs: Sequence[Node]):
+        self.inputs = list(inputs)
+        self.outputs = list(outputs)
 
     @lazy
-    def nodes(self) -> list[Traced]:
+    def nodes(self) -> list[Node]:
         return list(ordered(self.outputs, set(self.inputs)))
 
-    def walk(self, values: Sequence[Any], apply: Callable[[Traced, list[Any]], Any]) -> list[Any]:
+    def walk(self, values: Sequence[T], apply: Callable[[Node, list[T]], T]) -> list[T]:
         """Carry `values` from the inputs to the outputs. They may have batch axes before the inputs' own."""
         known = dict(zip(self.inputs, values, strict=True))
         for node, short, spent in self._schedule:
@@ -62,73 +74,56 @@ class Graph:
                 del known[arg]
         return [known[node] for node in self.outputs]
 
-    def inline(self, values: Sequence[Traced]) -> list[Traced]:
-        """The same operations on other traced values."""
-        return self.walk(values, _repeat)
+    def inline(self, values: Sequence[Node]) -> list[Node]:
+        """The same operations on other nodes."""
+        return self.walk(values, repeat)
 
-    def flat(self) -> Graph:
-        """The same function with no calls of formulas, with small constants folded, and each operation done once."""
-        done: dict[Hashable, Any] = {}
-        known: dict[Traced, np.ndarray] = {}  # the values of nodes that depend on no input
-        arrays = Arrays(np, np.float64)
-
-        def expand(node: Traced, args: list[Traced]) -> Traced:
-            if node.op == "input":
-                return node
-            if node.op == "reshape":
-                (x,), (rank,) = args, node.ranks
-                if x.op == "reshape" and rank == len(x.tail):  # of two in a row, only the last counts
-                    (x,), (rank,) = x.args, x.ranks
-                    node, args = Traced("reshape", (x,), (rank,), node.tail), [x]
-                if x.shape[x.ndim - rank :] == node.tail:
-                    return x
-            if node.op == "call":
-                formula, output = node.detail
-                if (formula, *args) not in done:
-                    done[formula, *args] = formula.graph.walk(args, expand)
-                return done[formula, *args][output]
-            key = (*signature(node), *args)
-            if key not in done:
-                new = _repeat(node, args)
-                if node.op != "step" and new.size <= _FOLDED and all(arg in known for arg in args):
-                    value = arrays.apply(new, [known[arg] for arg in args])
-                    new = constant(value) if args and value.dtype != bool else new
-                    known[new] = value
-                done[key] = new
-            return done[key]
-
-        with np.errstate(all="ignore"):
-            return Graph(self.inputs, self.walk(self.inputs, expand))
+    def __reduce__(self) -> tuple[object, ...]:
+        nodes = [*self.inputs, *self.nodes]
+        places = {node: place for place, node in enumerate(nodes)}
+        stored = [_StoredNode("input", (), (), x.shape, None) for x in self.inputs]
+        for node in self.nodes:
+            args = tuple(places[arg] for arg in node.args)
+            stored.append(_StoredNode(node.op, args, node.ranks, node.tail, node.detail))
+        return _restore, (stored, len(self.inputs), [places[y] for y in self.outputs])
 
     @lazy
-    def _schedule(self) -> list[tuple[Traced, list[tuple[int, int]], list[Traced]]]:
-        """Each node, the arguments that have fewer leading axes than it has, and the values that it is last to use."""
+    def _schedule(self) -> list[_Visit]:
         last = {arg: node for node in self.nodes for arg in node.args} | dict.fromkeys(self.outputs)
         schedule = []
         for node in self.nodes:
             lead = node.ndim - len(node.tail)
             missing = [lead - (arg.ndim - rank) for arg, rank in zip(node.args, node.ranks, strict=True)]
             short = [(i, count) for i, count in enumerate(missing) if count]
-            schedule.append((node, short, [arg for arg in dict.fromkeys(node.args) if last[arg] is node]))
+            spent = [arg for arg in dict.fromkeys(node.args) if last[arg] is node]
+            schedule.append(_Visit(node, short, spent))
         return schedule
 
 
-def signature(node: Traced) -> tuple[Hashable, ...]:
+def _restore(stored: list[_StoredNode], inputs: int, outputs: list[int]) -> Graph:
+    nodes: list[Node] = []
+    for op, args, ranks, tail, detail in stored:
+        nodes.append(Node(op, tuple(nodes[place] for place in args), ranks, tail, detail))
+    return Graph(nodes[:inputs], [nodes[place] for place in outputs])
+
+
+def signature(node: Node) -> tuple[Hashable, ...]:
     """What a node does to its arguments."""
     detail = node.detail.tobytes() if isinstance(node.detail, np.ndarray) else node.detail
     return node.op, node.ranks, node.tail, detail
 
 
-def _repeat(node: Traced, args: list[Traced]) -> Traced:
+def repeat(node: Node, args: list[Node]) -> Node:
+    """The node's operation on other arguments."""
     if all(new is old for new, old in zip(args, node.args, strict=True)):
         return node
-    return Traced(node.op, tuple(args), node.ranks, node.tail, node.detail)
+    return Node(node.op, tuple(args), node.ranks, node.tail, node.detail)
 
 
 def _padded(value: Any, shape: Shape, missing: int) -> Any:
     """Put axes of length 1 between a value's batch axes and its own, so that batches line up when they broadcast."""
     if value.ndim == len(shape):
         return value
-    if isinstance(value, Traced):
-        return Traced("reshape", (value,), (len(shape),), (1,) * missing + shape)  # a condition must stay one
+    if isinstance(value, Node):
+        return Node("reshape", (value,), (len(shape),), (1,) * missing + shape)  # a condition must stay one
     return value.reshape(tuple(value.shape[: value.ndim - len(shape)]) + (1,) * missing + shape)

@@ -1,7 +1,12 @@
-"""Numbers as a straight line of operations, with constants folded and parts shared."""
+"""Numbers as a straight line of operations, with constants folded and parts shared.
+
+The operations are NumPy's ufuncs, `where`, and `rounded_multiply`. A back end may fuse a `multiply` with the sum that
+follows it, and its product with 0 is 0. A `rounded_multiply` is exactly NumPy's, so that `a*a - b*b` is 0 for a = b.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -16,7 +21,10 @@ class Scalar:
     __slots__ = ("args", "op", "place", "shared")
 
     def __init__(self, op: str, args: tuple[Any, ...], shared: dict[Any, Scalar], place: tuple[int, int] = (0, 0)):
-        self.op, self.args, self.shared, self.place = op, args, shared, place
+        self.op = op
+        self.args = args
+        self.shared = shared  # all the Scalars of this line, by operation and arguments
+        self.place = place
 
     def __add__(self, other: Any) -> Any:
         return operate("add", self, other)
@@ -34,16 +42,22 @@ class Line(NamedTuple):
     operations: list[Scalar]  # in an order in which they can run
 
 
+def numpy_name(op: str) -> str:
+    """The name of the function that does this operation on whole arrays."""
+    return "multiply" if op == "rounded_multiply" else op
+
+
 def operate(op: str, *args: Any) -> Any:
+    """The Scalar for an operation, or its value if every argument is a constant."""
     for arg in args:
         if type(arg) is Scalar:
             break
     else:
-        return getattr(np, op)(*args).item()
+        return getattr(np, numpy_name(op))(*args).item()
     simpler = _SIMPLER[op](*args) if op in _SIMPLER else None
     if simpler is not None:
         return simpler
-    key = (op, frozenset(args)) if op in ("add", "multiply") else (op, args)
+    key = (op, frozenset(args)) if op in ("add", "multiply", "rounded_multiply") else (op, args)
     found = arg.shared.get(key)
     if found is None:
         found = arg.shared[key] = Scalar(op, args, arg.shared)
@@ -76,16 +90,16 @@ def _subtract(a: Any, b: Any) -> Any:
     return operate("negative", operate("add", _negated(a), b)) if _negated(a) else None
 
 
-def _multiply(a: Any, b: Any) -> Any:
+def _multiply(op: str, a: Any, b: Any) -> Any:
     for x, y in ((a, b), (b, a)):
-        if y == 0:
+        if y == 0 and op == "multiply":
             return 0.0
         if y == 1:
             return x
         if y == -1:
             return operate("negative", x)
         if _negated(y):
-            return operate("negative", operate("multiply", x, _negated(y)))
+            return operate("negative", operate(op, x, _negated(y)))
     return None
 
 
@@ -138,10 +152,11 @@ def _logic(neutral: bool, a: Any, b: Any) -> Any:
     return None
 
 
-_SIMPLER: dict[str, Any] = {
+_SIMPLER: dict[str, Callable[..., Any]] = {
     "add": _add,
     "subtract": _subtract,
-    "multiply": _multiply,
+    "multiply": partial(_multiply, "multiply"),
+    "rounded_multiply": partial(_multiply, "rounded_multiply"),
     "divide": _divide,
     "negative": _negated,
     "where": _where,

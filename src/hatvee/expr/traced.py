@@ -1,339 +1,378 @@
-"""Traced arrays: values that record what is done to them, and so form an expression graph.
+"""Traced arrays: what a function gets in place of NumPy's arrays while it is recorded.
 
-Every operation consumes the last `ranks[i]` axes of its i-th argument and puts `tail` in their place. The axes
-before those broadcast, so a graph recorded for one element also describes a whole batch.
+The rule is that a traced function gives what NumPy gives for one element, or raises a `TraceError`. A graph's nodes
+are immutable and all hold floats, so a `Traced` adds the rest of NumPy's behaviour: a dtype, assignment, and views.
+An assignment makes a new node the array's value, and a view follows the value of its base.
 """
 
 from __future__ import annotations
 
-import inspect
-import math
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from itertools import zip_longest
-from numbers import Real
-from typing import Any, NoReturn
+from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
-from hatvee.errors import InputError, LimitError, TraceError
-
-Shape = tuple[int, ...]
-
-MAX_OPERATIONS = 200_000  # in one trace
-MAX_NUMBERS = 2**27  # in one traced array
-
-LOGIC = frozenset({"logical_and", "logical_or", "logical_not"})
-CONDITIONS = LOGIC | {"less", "less_equal", "equal", "not_equal"}
-
-FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # NumPy function -> its traced form; see functions.py
-
-_NO_INDEX = (
-    "a traced value cannot be an index or a count; choose with np.where, look up with hv.primitive, "
-    "or give a fixed number by functools.partial"
+from hatvee.errors import TraceError
+from hatvee.expr import dtypes
+from hatvee.expr.dtypes import BOOL, FLOAT
+from hatvee.expr.nodes import (
+    ALTERNATIVES,
+    CONDITIONS,
+    FORMS,
+    Captured,
+    Node,
+    Symbolic,
+    as_node,
+    check_index,
+    gather,
+    literal,
+    positions,
 )
-_NO_OBJECTS = "np.array([...]) of traced numbers holds Python objects, which this cannot take; write np.stack([...])"
-# Where NumPy fails on a traced value without asking it: a part of NumPy's message, and what it means.
-_MEANINGS = {
-    "only integers, slices": _NO_INDEX,
-    "from dtype('O')": _NO_OBJECTS,
-    "but got Python object": "SciPy cannot take a traced value; wrap its function in hv.primitive",
-    "loop of ufunc does not support": _NO_OBJECTS,
-    "not supported for the input types": _NO_OBJECTS,
-    "object has no attribute 'arctan2'": _NO_OBJECTS,
-    "object has no attribute 'hypot'": _NO_OBJECTS,
-}
+
+# Why an array cannot be changed
+ARGUMENT = "it is an argument, which the caller would not see change; write `x = x + y`, or `x = x.copy()` first"
+ELEMENT = "it belongs to an element, which is immutable; take a .copy() first"
+_READ_ONLY = "it is a read-only view; take a .copy() first"
+
+_VIEW_OR_COPY = (
+    "an array was changed in place, and NumPy may have made another a view of it or a copy, as the order in memory "
+    "allows; write .copy() after reshape, ravel or einsum, or reshape after the change"
+)
+
+_VIEWS = {np.reshape, np.ravel, np.transpose, np.swapaxes, np.moveaxis, np.squeeze, np.expand_dims, np.flip}
+_VIEWS |= {np.atleast_1d, np.atleast_2d, np.split}
+_READ_ONLY_VIEWS = {np.diagonal, np.broadcast_to}
+
+# These give an array without axes, which can be changed in place, where other functions give a scalar.
+_NEVER_SCALAR = {np.where, np.copy, np.array, np.zeros, np.ones, np.empty, np.full}
+_NEVER_SCALAR |= {np.zeros_like, np.ones_like, np.empty_like, np.full_like}
 
 
-class _Budget(threading.local):
-    left: float = math.inf
+@dataclass(slots=True)
+class _View:
+    """How an array shows the numbers of its `base`."""
+
+    base: Traced
+    move: Callable[[Any], Any]  # makes the view from the base; it takes a node or a NumPy array
+    seen: Node  # the base's value when the view's own was made
+    certain: bool  # false where NumPy might have made a copy
 
 
-_budget = _Budget()
+def _in_place(function: np.ufunc) -> Callable[[Traced, object], Traced]:
+    def operator(self: Traced, other: object) -> Traced:
+        result = self.dispatch(function, self, other)
+        if self._is_scalar:  # immutable, as in NumPy, so Python binds the name to the result
+            return result
+        self._fill(result)
+        return self
+
+    return operator
 
 
-@contextmanager
-def user_code() -> Iterator[None]:
-    """Around a user's function: refuse a trace that grows past `MAX_OPERATIONS`, and explain NumPy's failures."""
-    before, _budget.left = _budget.left, MAX_OPERATIONS
-    try:
-        yield
-    except (AttributeError, IndexError, TypeError, ValueError) as error:
-        if type(error) is ValueError and isinstance(error.__cause__, TraceError):  # an assignment into an array
-            raise error.__cause__ from None
-        for words, meaning in _MEANINGS.items():
-            if words in str(error):
-                raise TraceError(meaning) from error
-        raise
-    finally:
-        _budget.left = before
+class Traced(Symbolic):
+    """An array of known shape and unknown value, which records what is done to it."""
 
+    __slots__ = ("_exports", "_is_scalar", "_value", "_view", "dtype", "frozen")
 
-def _operator(function: Any, reflected: bool = False) -> Callable[..., Traced]:
-    if reflected:
-        return lambda self, other: FUNCTIONS[function](other, self)
-    return lambda self, *args: FUNCTIONS[function](self, *args)
-
-
-class Traced:
-    """An array of known shape and unknown value: the result of `op` on `args`."""
-
-    __slots__ = ("args", "detail", "op", "ranks", "shape", "tail")
-
-    def __init__(self, op: str, args: tuple[Traced, ...], ranks: Shape, tail: Shape, detail: Any = None):
-        self.op, self.args, self.ranks, self.tail, self.detail = op, args, ranks, tail, detail
-        leads = [arg.shape[: len(arg.shape) - rank] for arg, rank in zip(args, ranks, strict=True)]
-        self.shape: Shape = broadcast(leads) + tail
-        _budget.left -= 1
-        if _budget.left < 0:
-            raise LimitError(
-                f"the function records more than {MAX_OPERATIONS:,} operations, the limit for one trace; "
-                "write it for one element and pass the data as a batch, not through a Python loop"
-            )
-        check_size(self.shape)
+    def __init__(self, node: Node, dtype: np.dtype = FLOAT, frozen: str = ""):
+        self.shape = node.shape
+        self.dtype = dtype
+        self.frozen = frozen  # why the array cannot be changed, if it cannot
+        self._value: Node | None = node  # None once it is unknown whether a change has reached this array
+        self._is_scalar = not node.shape
+        self._view: _View | None = None
+        self._exports: tuple[Callable[[], object], ...] = ()  # references to what `np.asarray` has made of it
 
     @property
-    def ndim(self) -> int:
-        return len(self.shape)
+    def node(self) -> Node:
+        view = self._view
+        if view is not None and view.base.node is not view.seen:
+            view.seen = view.base.node
+            self._value = view.move(view.seen) if view.certain else None
+        if self._value is None:
+            raise TraceError(_VIEW_OR_COPY)
+        return self._value
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def dtype(self) -> np.dtype:
-        """One graph serves every precision, so this is only something to pass as `dtype=`."""
-        return np.dtype(float)
-
-    @property
-    def T(self) -> Traced:
-        if self.ndim == 1:
+    @staticmethod
+    def dispatch(function: Callable[..., Any], *args: Any, out: Any = None, dtype: Any = None, **options: Any) -> Any:
+        if function is np.asarray and type(args[0]) is Traced:
+            return args[0].astype(args[0].dtype if dtype is None else dtype, copy=False)
+        result = _record(function, args, options)
+        if dtype is not None:
+            result = result.astype(dtype)
+        if function in _NEVER_SCALAR:
+            result._is_scalar = False
+        if out is None:
+            return _with_aliases(function, args, options, result)
+        target = out[0] if isinstance(out, tuple) else out
+        if type(target) is not Traced or type(result) is not Traced:
             raise TraceError(
-                f".T on a traced vector of shape {self.shape} does nothing; if the argument is a matrix, "
-                "annotate its parameter hv.Matrix, and otherwise leave .T out"
+                f"{function.__name__} cannot put a traced value into a NumPy array; write `a = a + b`, not `+=`, "
+                "or make the array with np.zeros(shape, like=x) for a traced x"
             )
-        return transpose(self, range(self.ndim)[::-1])
+        target._fill(result)
+        return target
 
-    @property
-    def mT(self) -> Traced:
-        return self.T if self.ndim < 2 else transpose(self, (1, 0))
-
-    def reshape(self, *shape: Any, **options: Any) -> Traced:
-        return _call(np.reshape, self, shape[0] if len(shape) == 1 else shape, **options)
-
-    def transpose(self, *axes: Any) -> Traced:
-        return _call(np.transpose, self, axes[0] if len(axes) == 1 else axes or None)
-
-    def flatten(self, *args: Any, **options: Any) -> Traced:
-        return _call(np.ravel, self, *args, **options)
-
-    def astype(self, dtype: Any, copy: bool = True) -> Traced:
-        return _call(np.positive, self, dtype=dtype)
-
-    def __matmul__(self, other: Any) -> Any:
-        declines = getattr(other, "__array_ufunc__", True) is None  # NumPy's sign that `other` has its own answer
-        return NotImplemented if declines else FUNCTIONS[np.matmul](self, other)
-
-    def __len__(self) -> int:
-        if not self.shape:
-            raise TraceError("a traced scalar has no length")
-        return self.shape[0]
-
-    def __iter__(self) -> Iterator[Traced]:
-        return (self[i] for i in range(len(self)))
+    # Indexing and assignment
 
     def __getitem__(self, index: Any) -> Traced:
-        if any(isinstance(part, Traced) for part in (index if isinstance(index, tuple) else (index,))):
-            self.__index__()
-        if not isinstance(index, int | slice):
-            check_size(np.shape(np.empty(self.shape, [])[index]))  # items of no bytes give the shape for free
-        return gather([self], positions(self)[index])
+        result = Traced(self.node[index], self.dtype)
+        parts = index if isinstance(index, tuple) else (index,)
+        is_one_number = not result.shape and not any(part is ... for part in parts)
+        if not is_one_number and all(map(_is_basic, parts)):
+            result._become_view(self, itemgetter(index))
+        return result
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
-        if method != "__call__":
-            raise TraceError(f"np.{ufunc.__name__}.{method} cannot be traced; {_alternatives()}")
-        return _call(ufunc, *args, **options)
+    def __setitem__(self, index: Any, value: object) -> None:
+        if self._is_scalar:
+            raise TraceError("a traced scalar cannot be assigned to; bind its name to the new value")
+        given = self._cast(value)
+        if type(index) is Traced and index.dtype == BOOL:
+            self._store(self._masked(index, given))
+            return
+        check_index(index)
+        places = positions(self)
+        places[index] = positions(given, self.size)
+        self._store(gather([self, given], places))
 
-    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
-        return _call(function, *args, **options)
+    def fill(self, value: object) -> None:
+        self[...] = value
+
+    def _masked(self, mask: Traced, given: Node) -> Node:
+        """The array with `given` wherever the mask holds."""
+        trailing = self.ndim - mask.ndim
+        if mask.shape != self.shape[: mask.ndim] or given.ndim > trailing:
+            raise TraceError("a traced mask picks an unknown number of items; write x = np.where(mask, value, x)")
+        chosen = np.where(mask.node.reshape(mask.shape + (1,) * trailing), given, self.node)
+        return np.broadcast_to(chosen, self.shape)
+
+    def _cast(self, value: object) -> Node:
+        """A value that is to be stored in this array."""
+        if self.dtype.kind == "f":
+            return as_node(value)
+        dtype = _dtype_of(value)
+        if dtype.kind not in "biu":
+            raise TraceError(
+                f"NumPy would cut {dtype} values down to fit an array of {self.dtype}; "
+                "make that array with .astype(float) or dtype=float"
+            )
+        return as_node(dtypes.in_range(as_node(value), self.dtype))
+
+    def _fill(self, value: Traced) -> None:
+        self._store(np.broadcast_to(self._cast(value), self.shape))
+
+    def _store(self, node: Node) -> None:
+        """Make this the array's value, and pass the change on to its base."""
+        self._check_writable()
+        view = self._view
+        if view is not None and view.certain:
+            places = positions(view.base)
+            places.flat[np.ravel(view.move(places))] = np.arange(node.size) + places.size
+            view.base._store(gather([view.base, node], places))
+            view.seen = view.base.node
+        elif view is not None:
+            self._owner()._value = None
+            self._view = None
+        self._value = node
+
+    def _check_writable(self) -> None:
+        array: Traced | None = self
+        while array is not None:
+            if array.frozen:
+                raise TraceError(f"a traced array cannot be changed in place: {array.frozen}")
+            if any(export() is not None for export in array._exports):
+                raise TraceError("an array was changed in place after np.asarray; write np.copy in its place")
+            array = array._view.base if array._view else None
+
+    def _owner(self) -> Traced:
+        """The array whose memory this one would use."""
+        return self._view.base._owner() if self._view else self
+
+    def _become_view(self, base: Traced, move: Callable[[Any], Any], certain: bool = True) -> None:
+        if not base._is_scalar:
+            self._view = _View(base, move, base.node, certain)
+            self._is_scalar = False
+
+    __iadd__ = _in_place(np.add)
+    __isub__ = _in_place(np.subtract)
+    __imul__ = _in_place(np.multiply)
+    __itruediv__ = _in_place(np.divide)
+    __ifloordiv__ = _in_place(np.floor_divide)
+    __imod__ = _in_place(np.remainder)
+    __ipow__ = _in_place(np.power)
+    __imatmul__ = _in_place(np.matmul)
+    __iand__ = _in_place(np.bitwise_and)
+    __ior__ = _in_place(np.bitwise_or)
+    __ixor__ = _in_place(np.bitwise_xor)
+    __ilshift__ = _in_place(np.left_shift)
+    __irshift__ = _in_place(np.right_shift)
+
+    # Methods that are not just NumPy's function of the same name
+
+    def transpose(self, *axes: Any) -> Traced:
+        return self.dispatch(np.transpose, self, axes[0] if len(axes) == 1 else axes or None)
+
+    def flatten(self, *args: Any, **options: Any) -> Traced:
+        return self.dispatch(np.ravel, self, *args, **options).copy()
+
+    def copy(self) -> Traced:
+        result = Traced(self.node, self.dtype)
+        result._is_scalar = self._is_scalar
+        return result
+
+    __copy__ = copy
+
+    def __deepcopy__(self, memo: object) -> Traced:
+        return self.copy()
+
+    def astype(self, dtype: Any, copy: bool = True) -> Traced:
+        dtype = np.dtype(dtype)
+        if dtype.kind == "f":
+            node = as_node(self)
+            if dtypes.promotes(dtype):
+                node = node * Captured(np.ones((), dtype))
+            dtype = FLOAT
+        elif dtype == BOOL or (dtype.kind in "iu" and self.dtype.kind != "f"):
+            node = dtypes.in_range(as_node(self), dtype)
+        else:
+            raise TraceError(f"a traced value cannot become {dtype}; write np.floor(x), np.round(x) or np.trunc(x)")
+        result = Traced(node, dtype)
+        result._is_scalar = self._is_scalar
+        if not copy and dtype == self.dtype:
+            result._become_view(self, lambda same: same)
+        return result
 
     def __getattr__(self, name: str) -> Any:
         """`x.sum()` is `np.sum(x)`. NumPy also calls `x.sin()` and the like on the items of `np.array([x, y])`."""
         if name.startswith("_"):
             raise AttributeError(name)
-        if getattr(np, name, None) not in FUNCTIONS:
-            raise _NoAttribute(f"a traced array has no .{name}; {_alternatives()}")
-        return partial(_call, getattr(np, name), self)
+        function = vars(np).get(name)
+        if not callable(function) or function not in FORMS:
+            raise _NoAttribute(f"a traced array has no .{name}; {ALTERNATIVES}")
+        return partial(self.dispatch, function, self)
 
-    def __bool__(self) -> NoReturn:
-        raise TraceError(
-            "a traced value has no truth value, so `if`, `while`, `and`, `or`, `min` and `max` cannot use it; "
-            "write np.where(condition, a, b), &, |, np.minimum or np.maximum, on arrays from np.stack, not np.array"
-        )
-
-    def __float__(self) -> NoReturn:
-        raise TraceError(
-            "a traced value is no Python number; use NumPy's functions (np.sin, not math.sin), "
-            "and build arrays with np.stack or np.concatenate, not by assignment"
-        )
-
-    def __index__(self) -> NoReturn:
-        raise TraceError(_NO_INDEX)
-
-    def __format__(self, spec: str) -> str:
-        return repr(self)
-
-    def __setitem__(self, index: Any, value: Any) -> NoReturn:
-        raise TraceError("a traced array cannot be assigned to; build it with np.stack or np.concatenate")
-
-    def __repr__(self) -> str:
-        return f"<traced array of shape {self.shape}>"
-
-    __hash__ = object.__hash__
-    __add__, __radd__ = _operator(np.add), _operator(np.add, True)
-    __sub__, __rsub__ = _operator(np.subtract), _operator(np.subtract, True)
-    __mul__, __rmul__ = _operator(np.multiply), _operator(np.multiply, True)
-    __truediv__, __rtruediv__ = _operator(np.divide), _operator(np.divide, True)
-    __floordiv__, __rfloordiv__ = _operator(np.floor_divide), _operator(np.floor_divide, True)
-    __mod__, __rmod__ = _operator(np.remainder), _operator(np.remainder, True)
-    __pow__, __rpow__ = _operator(np.power), _operator(np.power, True)
-    __rmatmul__ = _operator(np.matmul, True)
-    __and__, __rand__ = _operator(np.logical_and), _operator(np.logical_and, True)
-    __or__, __ror__ = _operator(np.logical_or), _operator(np.logical_or, True)
-    __xor__, __rxor__ = _operator(np.logical_xor), _operator(np.logical_xor, True)
-    __divmod__, __rdivmod__ = _operator(np.divmod), _operator(np.divmod, True)
-    __round__ = _operator(np.round)
-    __neg__, __pos__ = _operator(np.negative), _operator(np.positive)
-    __abs__, __invert__ = _operator(np.absolute), _operator(np.logical_not)
-    __lt__, __le__ = _operator(np.less), _operator(np.less_equal)
-    __gt__, __ge__ = _operator(np.greater), _operator(np.greater_equal)
-    __eq__: Any = _operator(np.equal)
-    __ne__: Any = _operator(np.not_equal)
+    def __array__(self, dtype: object = None, copy: bool | None = None) -> np.ndarray:
+        """An array of Python objects, each a traced scalar. It cannot share changes, so none are allowed."""
+        items = np.empty(self.size, object)
+        flat = self.node.reshape(-1)
+        for position in range(self.size):
+            items[position] = Traced(flat[position] if self.shape else self.node, self.dtype)
+        if not self.shape and not self._is_scalar:  # `np.array([x, y])` keeps x itself, and not its value
+            self._owner()._exports += (lambda: self,)
+        elif self.shape and not copy:
+            items.flags.writeable = False
+            self._owner()._exports += (weakref.ref(items),)
+        return items.reshape(self.shape)
 
 
 class _NoAttribute(TraceError, AttributeError):
     """`hasattr` still works."""
 
 
-def _call(function: Any, *args: Any, dtype: Any = None, **options: Any) -> Any:
-    """A NumPy function on traced values, or an error that says what to write instead."""
-    name = function.__name__
-    if function not in FUNCTIONS:
-        raise TraceError(f"{name} cannot be traced; {_alternatives()}")
-    if dtype is not None and np.dtype(dtype).kind != "f":
-        raise TraceError(f"a traced value cannot become {np.dtype(dtype)}; write np.floor(x), np.round(x) or x != 0")
-    if options.pop("out", None) is not None:
-        raise TraceError(f"{name} takes no out= on traced values; if a is a NumPy array, write `a = a + b`, not `+=`")
-    try:
-        return FUNCTIONS[function](*args, **options)
-    except TypeError as error:
-        if error.__traceback__ and error.__traceback__.tb_next:  # from within, so the arguments did fit
-            raise
-    given = ", ".join(["..."] * len(args) + [f"{option}=..." for option in options])
-    taken = [str(p.replace(annotation=p.empty)) for p in inspect.signature(FUNCTIONS[function]).parameters.values()]
-    raise TraceError(f"{name}({given}) cannot be traced; write it in the form {name}({', '.join(taken)})")
-
-
-def _alternatives() -> str:
-    names = ", ".join(sorted({function.__name__ for function in FUNCTIONS}))
-    return f"wrap it in hv.primitive with its derivative, or write it with NumPy's {names}"
-
-
-def broadcast(shapes: Iterable[Shape]) -> Shape:
-    """NumPy's rule, but quick for equal shapes, and fit for the symbolic lengths of `torch.compile`."""
-    common: Shape = ()
-    for shape in shapes:
-        if not common:
-            common = shape
-        elif shape and shape != common:
-            pairs = list(zip_longest(common[::-1], shape[::-1], fillvalue=1))[::-1]
-            if any(a != b and a != 1 and b != 1 for a, b in pairs):
-                raise InputError(f"shapes {common} and {shape} do not broadcast")
-            common = tuple(b if a == 1 else a for a, b in pairs)
-    return common
-
-
-def symbol(shape: Shape) -> Traced:
-    """An input of a graph."""
-    return Traced("input", (), (), shape)
-
-
-def constant(value: Any) -> Traced:
-    array = np.array(value, dtype=np.float64)
-    return Traced("constant", (), (), array.shape, array)
-
-
-def number(value: Any) -> Traced:
+def number(value: object) -> Traced:
     """Any array-like as a traced array of numbers. A condition becomes 0 or 1."""
-    if isinstance(value, Traced):
-        return elementwise("where", value, 1.0, 0.0) if value.op in CONDITIONS else value
-    if isinstance(value, list | tuple) and value:
-        return FUNCTIONS[np.stack](value)
-    from hatvee.runtime import libraries
-
-    if libraries.find([value]):  # a captured tensor is an input, so that it keeps its gradient
-        return Traced("input", (), (), tuple(value.shape), value)
-    array = np.asarray(value)
-    if array.dtype.kind in "biuf":
-        return constant(array)
-    if array.dtype == object and all(isinstance(item, Traced | Real) for item in array.flat):
-        return gather(list(array.flat), positions(array))
-    raise TraceError(f"{value!r:.80} stands where a formula needs real numbers")
+    return Traced(as_node(value))
 
 
-def condition(value: Any) -> Traced:
-    if isinstance(value, Traced) and value.op in CONDITIONS:
-        return value
-    return elementwise("not_equal", value, 0.0)
+def constant(value: object) -> Traced:
+    """A traced constant, which takes the precision of whatever it meets."""
+    return Traced(literal(value))
 
 
-def elementwise(op: str, *values: Any) -> Traced:
-    """The NumPy ufunc (or `where`) called `op`."""
-    conditions = len(values) if op in LOGIC else 1 if op == "where" else 0
-    args = (*map(condition, values[:conditions]), *map(number, values[conditions:]))
-    return Traced(op, args, (0,) * len(args), ())
+def _record(function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """The function's result on the arrays' present values, in the dtype that NumPy would give."""
+    found: list[np.dtype] = []
+
+    def value_of(array: Traced) -> Node:
+        found.append(array.dtype)
+        return array.node
+
+    values = _replaced(args, value_of)
+    if function in dtypes.BITWISE and (given := list(map(_dtype_of, args))) != [BOOL] * len(args):
+        result = dtypes.bitwise(function, values, given)
+    else:
+        result = Node.dispatch(function, *values, **_replaced(options, value_of))
+
+    several = isinstance(result, list | tuple) and len(result) > 0 and isinstance(result[0], Node)
+    if not several and not isinstance(result, Node):  # such as a shape
+        return result
+    if not several and result.op in CONDITIONS:
+        return Traced(result, BOOL)
+    dtype = FLOAT
+    if found and not any(each.kind == "f" for each in found):
+        dtype = dtypes.result_dtype(function, _replaced(args, _example), _replaced(options, _example))
+    if not several:
+        return Traced(dtypes.in_range(result, dtype), dtype)
+    parts = [Traced(part, dtype) for part in result]
+    return type(result)(*parts) if hasattr(result, "_fields") else type(result)(parts)
 
 
-def reshape(value: Any, tail: Shape, rank: int | None = None) -> Traced:
-    """Give the last `rank` axes (by default, all) the shape `tail`."""
-    x = number(value)
-    rank = x.ndim if rank is None else rank
-    return x if x.shape[x.ndim - rank :] == tail else Traced("reshape", (x,), (rank,), tail)
+def _replaced(value: Any, replace: Callable[[Traced], object]) -> Any:
+    """The value with each traced array replaced, also inside lists, tuples, dicts and arrays of objects."""
+    kind = type(value)
+    if kind is Traced:
+        return replace(value)
+    if kind is list or kind is tuple:
+        return kind([_replaced(item, replace) for item in value])
+    if kind is dict:
+        return {name: _replaced(item, replace) for name, item in value.items()}
+    if kind is np.ndarray and value.dtype == object:
+        return replace(number(value))
+    return value
 
 
-def transpose(value: Any, order: Sequence[int]) -> Traced:
-    """Permute the last `len(order)` axes."""
-    x = number(value)
-    axes = tuple(axis - len(order) for axis in order)
-    return Traced("transpose", (x,), (len(axes),), tuple(x.shape[axis] for axis in axes), axes)
+def _example(array: Traced) -> np.ndarray:
+    return np.broadcast_to(array.dtype.type(1), array.shape)
 
 
-def total(value: Any, axes: Sequence[int]) -> Traced:
-    """Sum over axes, counted from the front."""
-    x = number(value)
-    if not axes:
-        return x
-    tail = tuple(length for axis, length in enumerate(x.shape) if axis not in axes)
-    return Traced("sum", (x,), (x.ndim,), tail, tuple(axis - x.ndim for axis in axes))
+def _dtype_of(value: object) -> np.dtype:
+    return value.dtype if type(value) is Traced else np.asarray(_replaced(value, _example)).dtype
 
 
-def take(parts: Sequence[Traced], index: Any) -> Traced:
-    """`concatenate(parts, axis=-1)[..., index]`."""
-    index = np.asarray(index, dtype=np.intp)
-    return Traced("take", tuple(parts), (1,) * len(parts), index.shape, index)
+def _is_basic(index: object) -> bool:
+    """Whether NumPy makes a view for this part of an index."""
+    if isinstance(index, bool):
+        return False
+    return index is None or index is ... or isinstance(index, int | np.integer | slice)
 
 
-def gather(values: Sequence[Any], index: Any) -> Traced:
-    """Pick from all the numbers of `values`, laid end to end. Indexing, stacking and the like come to this."""
-    return take([reshape(x, (x.size,)) for x in map(number, values)], index)
+def _with_aliases(function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any], result: Any) -> Any:
+    """Tie the result to its argument, if NumPy would give a view."""
+    if function is np.broadcast_arrays:
+        for part, base in zip(result, args, strict=True):
+            if type(base) is Traced:
+                part.dtype = base.dtype
+                part._become_view(base, partial(np.broadcast_to, shape=part.shape))
+            part.frozen = _READ_ONLY
+        return result
+    if function is np.einsum and len(args) == 2 and type(args[1]) is Traced and result.shape:
+        result._become_view(args[1], partial(np.einsum, args[0]), certain=False)
+    if not args or type(base := args[0]) is not Traced:
+        return result
+
+    def move(array: Any) -> Any:
+        return function(array, *args[1:], **options)
+
+    if function is np.split:
+        for k, part in enumerate(result):
+            part._become_view(base, lambda array, k=k: move(array)[k])  # type: ignore[misc]
+    elif function in _VIEWS or function.__name__ == "matrix_transpose":
+        result._become_view(base, move, _is_always_a_view(function, base, result))
+    elif function in _READ_ONLY_VIEWS or (function is np.diag and base.ndim == 2):
+        result._become_view(base, move)
+        result.frozen = _READ_ONLY
+    return result
 
 
-def check_size(shape: Shape) -> None:
-    if math.prod(shape) > MAX_NUMBERS:
-        raise LimitError(f"a traced array has shape {shape}; the limit is {MAX_NUMBERS:,} numbers")
-
-
-def positions(x: Any, start: int = 0) -> np.ndarray:
-    return np.arange(start, start + x.size).reshape(x.shape)
+def _is_always_a_view(function: Callable[..., Any], base: Traced, result: Traced) -> bool:
+    """`reshape` and `ravel` copy an array that does not lie in memory in order, and that order is not recorded."""
+    if function is not np.reshape and function is not np.ravel:
+        return True
+    long_axes = [length for length in base.shape if length != 1]
+    if function is np.ravel:
+        return len(long_axes) <= 1 and base._view is None
+    return len(long_axes) <= 1 or long_axes == [length for length in result.shape if length != 1]

@@ -5,8 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from hatvee.errors import InputError, every, first_index
-from hatvee.expr import Traced
-from hatvee.expr.traced import broadcast
+from hatvee.expr import Traced, broadcast
 from hatvee.groups.manifold import Array, array
 from hatvee.groups.stacks import transposed
 from hatvee.runtime import libraries, namespace

@@ -13,7 +13,7 @@ import numpy as np
 
 from hatvee import storage
 from hatvee.errors import InputError
-from hatvee.expr import Shape, Traced, number, pull
+from hatvee.expr import Packed, Shape, Traced, pull
 from hatvee.runtime import Formula, as_array, finite_only, libraries, namespace
 
 Array: TypeAlias = Any  # a NumPy array, a PyTorch tensor, a JAX array or a traced array
@@ -134,19 +134,17 @@ class Manifold(metaclass=ManifoldType):
         with `several` results returns them as a tuple.
         """
 
-        def unwrapped(result: Any) -> Traced:
-            return number(result._data if isinstance(result, Manifold) else result)
+        def unwrapped(result: object) -> object:
+            return Packed(result._data) if isinstance(result, Manifold) else result
 
-        def on_arrays(*args: Traced) -> tuple[Traced, ...]:
+        def on_arrays(*args: Traced) -> tuple[object, ...]:
             values = [x if isinstance(kind, tuple) else kind._of(x) for kind, x in zip(kinds, args, strict=True)]
             result = hook(*values)
             results = result if several else (result,)
-            formula.packed = tuple(k for k, value in enumerate(results) if isinstance(value, Manifold))
             return tuple(map(unwrapped, results))
 
         shapes = [kind if isinstance(kind, tuple) else (kind.param_size,) for kind in kinds]
-        formula = Formula(on_arrays, *shapes, name=f"{cls.__name__}.{name}", holder=cls, **options)
-        return formula
+        return Formula(on_arrays, *shapes, name=f"{cls.__name__}.{name}", holder=cls, **options)
 
     @classmethod
     def _of(cls, params: Array) -> Self:

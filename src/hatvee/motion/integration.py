@@ -10,8 +10,9 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from hatvee.calculus import Compiled, Scalar
-from hatvee.calculus.arguments import Parameter, flatten, parameters
+from hatvee.calculus import Scalar, record
+from hatvee.calculus.arguments import flatten
+from hatvee.calculus.parameters import Parameter, parameters
 from hatvee.errors import InputError
 from hatvee.expr import number
 from hatvee.groups import Group, Manifold, Side
@@ -117,8 +118,8 @@ def integrate_ode(velocity: Callable[..., Array], X0: G, times: Array, *args: An
     own = [Parameter("X0", None), Parameter("tau", 1), Parameter("t", 0)]
     arrays: list[Any] = []
     layouts = tuple([flatten(arg, arrays) for arg in (X0, np.zeros(group.dof), 0.0, *args)])
-    compiled = Compiled(slope, own + parameters(velocity, 2 + len(args))[2:])
-    formula, captured, _ = libraries.eagerly(Compiled.plan, compiled, layouts)
+    declared = own + parameters(velocity, 2 + len(args))[2:]
+    formula, captured, _, _ = libraries.eagerly(record, slope, layouts, declared).recording
     advance = libraries.eagerly(_stepper, formula, group, side)
     rest = (*arrays[3:], *captured)
 
@@ -157,9 +158,8 @@ def _stepper(slope: Formula, group: type[Group], side: Side) -> Formula:
         middle = (k2 + k3) / 6
         return X.plus(k1 / 4 + middle - k4 / 12, side).plus(k4 / 4 + middle - k1 / 12, side).params
 
-    stepper = Formula(advance, (group.param_size,), (), (), *slope.shapes[3:], name="integrate_ode")
-    stepper.recorded = True  # the captured numbers come last here too
-    return stepper
+    shapes = ((group.param_size,), (), (), *slope.shapes[3:])
+    return Formula(advance, *shapes, name="integrate_ode", recorded=True)  # the captured numbers come last here too
 
 
 @cache

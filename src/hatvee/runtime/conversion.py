@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 
 from hatvee.errors import InputError
-from hatvee.expr.traced import Traced, number
+from hatvee.expr import Traced, number
+from hatvee.expr.inputs import numpy_array, tensor_library
 from hatvee.runtime import libraries
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+
+_SEARCHED = 64  # items at the start of a list, among which tensors are looked for
 
 
 def _unpacked(data: bytes) -> np.ndarray:
@@ -28,21 +31,16 @@ def as_array(value: Any, name: str) -> Any:
     kind = type(value)
     if kind is np.ndarray and value.dtype is FLOAT64:
         return value
-    if kind is Traced or kind is float or (kind is not list and libraries.find([value])):
+    if kind is Traced or kind is float or (kind is not list and tensor_library(value)):
         return value
     if kind is bytes:
         return libraries.eagerly(_unpacked, value)
     if kind is int:
         return float(value)
-    if isinstance(value, (list, tuple)) and value and (library := libraries.find(value[:64])):
-        like = next(item for item in value if libraries.find([item]))
+    if isinstance(value, (list, tuple)) and value and (library := libraries.find(value[:_SEARCHED])):
+        like = next(item for item in value if tensor_library(item))
         return library.xp.stack([item + library.xp.zeros_like(like) for item in value])
-    try:
-        array = np.asarray(value)
-    except InputError:
-        raise
-    except ValueError:
-        raise InputError(f"{name} got {value!r:.80}; its rows must have the same length") from None
+    array = numpy_array(value, name)
     if array.dtype == object and any(type(item) is Traced for item in array.flat):
         return number(array)
     if array.dtype.kind not in "biuf":

@@ -5,106 +5,118 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any, ClassVar
-from weakref import WeakValueDictionary
+from types import BuiltinFunctionType
+from typing import Any, Self
 
 import numpy as np
 
 from hatvee.errors import InputError, first_index, place, shown
+from hatvee.expr import Shape, Traced, broadcast, constant, number
+from hatvee.expr.definition import Definition, Trace
 from hatvee.expr.derivatives import pullback
 from hatvee.expr.graph import Graph
-from hatvee.expr.traced import Shape, Traced, broadcast, elementwise, gather, number
+from hatvee.expr.nodes import Node, as_node, elementwise, gather, symbol
+from hatvee.expr.traced import ELEMENT
 from hatvee.lazy import lazy
 from hatvee.runtime import libraries
-from hatvee.runtime.conversion import FLOAT64, as_array, common_dtype
+from hatvee.runtime.conversion import FLOAT32, FLOAT64, as_array, common_dtype
+from hatvee.runtime.flattening import flat
+from hatvee.runtime.libraries import registry
 from hatvee.runtime.program import Program
 
-_numbers = itertools.count()
+_serial_numbers = itertools.count()
+
+# Operations that lose no digits when their arguments are rounded first
+_STABLE = frozenset({"multiply", "rounded_multiply", "divide", "negative", "sqrt", "reshape", "broadcast", "take"})
 
 
 class Formula:
-    """A function of arrays with these `shapes`, which returns an array or a tuple of them.
+    """A function of arrays with these `shapes`, which returns an array or a tuple of them. It is immutable.
 
     `call` takes NumPy arrays, tensors or traced values, with any batch axes in front. Once the formula is compiled,
-    `call` is native code, which hands back to `_dispatch` whatever it cannot take as it is.
+    `call` is native code, which hands back to `dispatch` whatever it cannot take as it is.
 
-    `pullback(cotangent, output, *args)` replaces the automatic derivative, and returns a cotangent for each argument.
     `rules(*args)` gives the conditions that input must meet besides giving finite numbers, each under its message.
-    The outputs whose numbers are in `packed` come back as `bytes` for one element, which is quicker to make.
     `make` is `holder._of(call(...))`, and native too. A `holder` is a class with one slot, which `_of` fills.
+    `pullback`, `recorded` and `double` are those of its `Definition`.
     """
 
-    living: ClassVar[WeakValueDictionary[str, Formula]] = WeakValueDictionary()  # by their `key`
-    _hidden: ClassVar[bool] = False
-
-    recorded = False  # whether this is a user's function, whose last argument holds the numbers that it captured
-    captured_lengths: frozenset[int] = frozenset()  # of that function's results, which only a captured array explains
+    name: str
+    definition: Definition
+    shapes: tuple[Shape, ...]
+    rules: Callable[..., dict[str, Any]] | None
+    holder: Any
+    key: str  # names it in `registry.formulas`
+    call: Callable[..., Any]
+    make: Callable[..., Any]
+    _compiled: set[np.dtype]
+    _transposed: dict[tuple[bool, ...], Formula]
+    _cancelling: dict[tuple[bool, ...], bool]
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: Callable[..., Any] | Trace,
         *shapes: Shape,
         name: str = "",
         pullback: Callable[..., tuple[Any, ...]] | None = None,
         rules: Callable[..., dict[str, Any]] | None = None,
-        packed: Sequence[int] = (),
-        holder: Any = None,
+        holder: type | None = None,
+        recorded: bool = False,
+        double: bool = False,
     ):
-        self.function, self.shapes, self.name = function, shapes, name or function.__name__
-        self.pullback, self.rules, self.packed, self.holder = pullback, rules, packed, holder
-        self._start()
+        name = name or getattr(function, "__name__", "a formula")
+        self._set(name=name, shapes=shapes, rules=rules, holder=holder)
+        self._set(definition=Definition(function, shapes, pullback, recorded, double))
+        self._set(key=f"{name} {next(_serial_numbers)}", call=self.dispatch, make=self._make)
+        self._set(_compiled=set(), _transposed={}, _cancelling={})
+        registry.formulas[self.key] = self
 
-    def _start(self) -> None:
-        self.call: Callable[..., Any] = self._dispatch
-        self.make: Callable[..., Any] = self._make
-        self._native: Callable[..., Any] = self._dispatch
-        self._bound: set[np.dtype] = set()
-        self._transposed: dict[tuple[bool, ...], Formula] = {}
-        self.key = f"{self.name} {next(_numbers)}"
-        self.living[self.key] = self
+    def _set(self, **values: object) -> None:
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"a Formula is immutable; give {name} to its constructor")
 
     def __call__(self, *args: Any) -> Any:
         return self.call(*args)
 
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
     def __getstate__(self) -> dict[str, Any]:
-        """Only the definition travels, as it does with a group that a notebook defines."""
-        names = "function", "shapes", "name", "pullback", "rules", "packed", "holder"
-        return {name: getattr(self, name) for name in names}
+        """What the constructor was given. For a user's function that is its trace, whatever has changed since."""
+        definition = self.definition
+        state = {"function": definition.function, "shapes": self.shapes, "name": self.name}
+        state |= {"pullback": definition.pullback, "rules": self.rules, "holder": self.holder}
+        return state | {"recorded": definition.recorded, "double": definition.double}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._start()
+        Formula.__init__(self, state.pop("function"), *state.pop("shapes"), **state)
 
-    @lazy
+    @property
     def graph(self) -> Graph:
-        return Graph.of(self.function, self.shapes)
-
-    @lazy
-    def pullback_graph(self) -> Graph:
-        assert self.pullback is not None
-        result = self.graph.outputs[0].shape
-        return Graph.of(self.pullback, (result, result, *self.shapes))
+        return self.definition.graph
 
     @lazy
     def program(self) -> Program:
-        graph = self.graph
+        graph, packed = self.definition.trace
         if self.rules:
-            holds = reduce(np.logical_and, self._conditions(*graph.inputs).values())
-            graph = Graph(graph.inputs, [*graph.outputs, elementwise("where", holds, 0.0, 1.0)])
-        return Program(graph.flat(), bool(self.rules), self.packed)
+            holds = reduce(np.logical_and, self._conditions().values())
+            graph = Graph(graph.inputs, [*graph.outputs, elementwise("where", holds.node, 0.0, 1.0)])
+        return Program(flat(graph), checked=bool(self.rules), packed=packed)
 
     def transposed(self, wanted: tuple[bool, ...]) -> Formula:
         """The formula from the outputs' cotangents and the arguments to the cotangents of the `wanted` arguments."""
-        results = [y.shape for y in self.graph.outputs]
-
-        def pulled(*values: Traced) -> tuple[Traced, ...]:
-            cotangents, args = values[: len(results)], values[len(results) :]
-            every = np.arange(sum(c.size for c in cotangents))
-            output, cotangent = gather(self._record(args), every), gather(cotangents, every)
-            return tuple(pullback(output, cotangent, list(itertools.compress(args, wanted))))
-
         if wanted not in self._transposed:
-            self._transposed[wanted] = Formula(pulled, *results, *self.shapes, name=self.name)
+            cotangents = [symbol(y.shape) for y in self.graph.outputs]
+            args = [symbol(shape) for shape in self.shapes]
+            every = np.arange(sum(c.size for c in cotangents))
+            output = gather(self.definition.call(args), every)
+            parts = pullback(output, gather(cotangents, every), list(itertools.compress(args, wanted)))
+            inputs = cotangents + args
+            trace = Trace(Graph(inputs, parts), packed=())
+            self._transposed[wanted] = Formula(trace, *(x.shape for x in inputs), name=self.name)
         return self._transposed[wanted]
 
     def batch(self, values: Sequence[Any]) -> Shape:
@@ -121,32 +133,104 @@ class Formula:
         except InputError as error:
             raise InputError(f"{self.name}: batch {error}") from None
 
-    def run(self, values: Sequence[Any]) -> Sequence[Any]:
-        """The outputs for NumPy arrays and Python floats."""
-        dtype = common_dtype(values[: len(values) - self.recorded])
-        arrays = [np.asarray(value, dtype) for value in values]
-        if dtype in self._bound and (results := self.program.kernels[dtype].attempt(arrays)) is not None:
-            return results
-        self.batch(arrays)
-        results = self.program.run(arrays, dtype)
-        if dtype not in self._bound and dtype in self.program.kernels:
-            self._bind(dtype)
-        if results is None:
-            raise self.fault(arrays)
-        return results
+    # Calling
 
-    def _bind(self, dtype: np.dtype) -> None:
+    def dispatch(self, *args: Any) -> Any:
+        """`call` in Python: record the call, hand it to a tensor's library, or run it on NumPy arrays."""
+        library = libraries.find(args)  # which converts constants itself, in a way that it can trace
+        values = [arg if library and type(arg) is np.ndarray else as_array(arg, self.name) for arg in args]
+        if Traced in [type(value) for value in values]:
+            results: Sequence[Any] = self._record(args, values)
+        elif library := libraries.find(values):
+            results = library.run(self, values)
+        else:
+            results = self.run(values)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _make(self, *args: Any) -> Any:
+        params = self.call(*args)
+        if type(params) is Traced:
+            params.frozen = ELEMENT
+        return self.holder._of(params)
+
+    def _record(self, args: Sequence[object], values: list[Any]) -> list[Traced]:
+        self.batch(values)
+        for k, value in enumerate(values):
+            # Python's numbers take the precision of what they meet. For captured ones, `double` has decided.
+            is_captured = self.definition.recorded and k == len(values) - 1
+            if type(value) is np.ndarray and (is_captured or isinstance(args[k], list | tuple)):
+                values[k] = constant(value)
+        return [Traced(node) for node in self.definition.call([as_node(value) for value in values])]
+
+    # Running on NumPy arrays
+
+    def run(self, values: Sequence[Any], dtype: np.dtype | None = None) -> Sequence[Any]:
+        """The outputs for NumPy arrays and Python floats, by default in the precision that NumPy would use."""
+        if dtype is None:
+            dtype = self.precision(values)
+            if dtype == FLOAT32 and self._needs_all_digits(values):
+                results = self.run(values, FLOAT64)
+                return [(np.frombuffer(y) if type(y) is bytes else y).astype(FLOAT32) for y in results]
+        arrays = [np.asarray(value, dtype) for value in values]
+        if dtype in self._compiled and (outputs := self.program.kernels[dtype].attempt(arrays)) is not None:
+            return outputs
+        self.batch(arrays)
+        outputs = self.program.run(arrays, dtype)
+        if dtype not in self._compiled and dtype in self.program.kernels:
+            self._go_native(dtype)
+        if outputs is None:
+            raise self.fault(arrays)
+        return outputs
+
+    def precision(self, values: Sequence[Any]) -> np.dtype:
+        if self.definition.double:
+            return FLOAT64
+        return common_dtype(values[:-1] if self.definition.recorded else values)
+
+    def _needs_all_digits(self, values: Sequence[Any]) -> bool:
+        """Whether a user's function works on Python floats alone, as in `t - t0`, before they meet float32."""
+        given = tuple([type(value) is float for value in values])
+        if not self.definition.recorded or not any(given):
+            return False
+        if given not in self._cancelling:
+            graph = self.program.graph
+            from_floats = set(itertools.compress(graph.inputs, given))
+            from_arrays = set(graph.inputs[:-1]) - from_floats
+            for node in graph.nodes:
+                if not from_arrays.isdisjoint(node.args):
+                    from_arrays.add(node)
+                elif not from_floats.isdisjoint(node.args):
+                    from_floats.add(node)
+            self._cancelling[given] = any(node.args and node.op not in _STABLE for node in from_floats)
+        return self._cancelling[given]
+
+    def _go_native(self, dtype: np.dtype) -> None:
+        """Let `call` and `make` reach the compiled code with no Python in between."""
+        self._compiled.add(dtype)
         kernel = self.program.kernels[dtype]
-        self._bound.add(dtype)
-        self._native = kernel.bind(self._native)
-        self.call = self._choose if self._hidden else self._native
-        if self.holder and dtype == FLOAT64 and not self._hidden:
-            self.make = kernel.bind(self._make, self.holder)
+        if dtype == FLOAT32 and self.definition.double:  # only tensors ask for that, and they come by `run`
+            return
+        self._set(call=kernel.bind(self.call))
+        if self.holder and dtype == FLOAT64:
+            self._set(make=kernel.bind(self._make, self.holder))
+        registry.announce_compiled(self)
+
+    def native_functions(self) -> list[tuple[Callable[..., Any], bool]]:
+        """Those of `call` and `make` that are native code, and whether each makes an element.
+
+        A user's function gives none: whoever is told of them keeps them for good, and those come and go.
+        """
+        if self.definition.recorded:
+            return []
+        functions = [(self.call, False), (self.make, True)]
+        return [pair for pair in functions if isinstance(pair[0], BuiltinFunctionType)]
+
+    # Rules
 
     def fault(self, arrays: list[np.ndarray]) -> InputError:
         """Name the first element that breaks a rule."""
-        conditions = self._conditions(*self.graph.inputs)
-        check = Graph(self.graph.inputs, [number(list(conditions.values()))]).flat()
+        conditions = self._conditions()
+        check = flat(Graph(self.graph.inputs, [as_node(list(conditions.values()))]))
         holds = (Program(check).run(arrays, arrays[0].dtype) or ())[0]
         *index, rule = first_index(holds == 0)
         values = [
@@ -156,55 +240,22 @@ class Formula:
         given = " and ".join(map(shown, values))
         return InputError(f"{self.name} got {given}{place(index)}: {list(conditions)[rule]}")
 
-    @classmethod
-    def hide_native_code(cls) -> None:
-        """From now on, reach native code through Python, because `torch.compile` cannot read past it."""
-        Formula._hidden = True
-        for formula in list(cls.living.values()):
-            formula.call, formula.make = formula._choose, formula._make
-
-    def _make(self, *args: Any) -> Any:
-        return self.holder._of(self.call(*args))
-
-    def _choose(self, *args: Any) -> Any:
-        return self._dispatch(*args) if libraries.find(args) else self._native(*args)
-
-    def _dispatch(self, *args: Any) -> Any:
-        library = libraries.find(args)  # which converts constants itself, in a way that it can trace
-        values = [arg if library and isinstance(arg, np.ndarray) else as_array(arg, self.name) for arg in args]
-        if Traced in [type(value) for value in values]:
-            results = self._record(values)
-        elif library := libraries.find(values):
-            results = library.run(self, values)
-        else:
-            results = self.run(values)
-        return results[0] if len(results) == 1 else tuple(results)
-
-    def _record(self, values: Sequence[Any]) -> Sequence[Any]:
-        self.batch(values)
-        args, ranks = tuple(map(number, values)), tuple(map(len, self.shapes))
-        return [Traced("call", args, ranks, y.shape, (self, k)) for k, y in enumerate(self.graph.outputs)]
-
-    def _conditions(self, *args: Traced) -> dict[str, Any]:
+    def _conditions(self) -> dict[str, Any]:
+        """Every rule, on the graph's inputs."""
         assert self.rules is not None
-        given, made = (sum((x - x).sum() for x in xs) == 0 for xs in (args, self._record(args)))  # else it is NaN
-        return {"every number must be finite": given, **self.rules(*args), "the result is out of range": made}
+        inputs = self.graph.inputs
+        return {
+            "every number must be finite": _all_finite(inputs),
+            **self.rules(*map(number, inputs)),
+            "the result is out of range": _all_finite(self.definition.call(inputs)),
+        }
 
 
-def finite_only(*args: Any) -> dict[str, Any]:
-    """The `rules` of a formula that asks nothing of its input but finite numbers."""
-    return {}
+def _all_finite(nodes: Sequence[Node]) -> Traced:
+    """x - x is 0 for a finite x and NaN for any other, so one comparison serves all the numbers."""
+    return number(sum(np.sum(x - x) for x in nodes)) == 0
 
 
 def formula(*shapes: Shape, **options: Any) -> Callable[[Callable[..., Any]], Formula]:
     """Make the function below a `Formula`."""
     return lambda function: Formula(function, *shapes, **options)
-
-
-def step(function: Callable[..., Any], shape: Shape, *args: Any) -> Traced:
-    """Record whole-array work with a result of this shape. It has no derivative but its formula's `pullback`.
-
-    `function` gets the arguments, and returns the result, with the same batch axes in front of each.
-    """
-    values = tuple(map(number, args))
-    return Traced("step", values, tuple(value.ndim for value in values), shape, function)

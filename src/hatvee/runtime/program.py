@@ -3,24 +3,43 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hatvee.expr.arrays import Arrays
-from hatvee.expr.cutting import cut
+from hatvee.expr import Shape, broadcast
 from hatvee.expr.graph import Graph
+from hatvee.expr.nodes import Node
 from hatvee.expr.scalars import Line
-from hatvee.expr.traced import Shape, Traced, broadcast
-from hatvee.expr.unrolling import is_light, unroll
 from hatvee.lazy import lazy
+from hatvee.runtime.arrays import Arrays
+from hatvee.runtime.cutting import cut
+from hatvee.runtime.unrolling import is_light, unroll
 
 if TYPE_CHECKING:
-    from hatvee.native.lines import Kernel
+    from hatvee.native.lines import CompiledLine
 
 _PIECE = 2**17  # numbers in the largest temporary of whole-array work, so that it stays in cache
-_MANY, _RUN = 2**15, 16  # elements in a batch and along one of its axes, from which a broadcast is not copied
+_MANY = 2**15  # elements in a batch from which a broadcast is not copied,
+_RUN = 16  # if there are so many along one of its axes
+
+_may_compile = ContextVar("may_compile", default=True)
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Run formulas on whole arrays within the block, unless they are compiled already.
+
+    It is for a short process that calls each formula once or twice. Loading LLVM would take longer than its work.
+    """
+    token = _may_compile.set(False)
+    try:
+        yield
+    finally:
+        _may_compile.reset(token)
 
 
 class Program:
@@ -28,11 +47,15 @@ class Program:
 
     If `checked`, the last output is a fault: it is not returned, and `run` gives None if it is not 0 everywhere.
     The outputs whose numbers are in `packed` may come back as `bytes`, for one element in float64.
+    The graph is unrolled at first use, unless its `line` is given.
     """
 
-    def __init__(self, graph: Graph, checked: bool = False, packed: Sequence[int] = ()):
-        self.graph, self.checked, self.packed = graph, checked, packed
-        self.kernels: dict[np.dtype, Kernel] = {}
+    def __init__(self, graph: Graph, checked: bool = False, packed: Sequence[int] = (), line: Line | None = None):
+        self.graph = graph
+        self.checked = checked
+        self.packed = packed
+        self._given_line = line
+        self.kernels: dict[np.dtype, CompiledLine] = {}
         self._arrays = {np.dtype(dtype): Arrays(np, dtype) for dtype in (np.float32, np.float64)}
 
     def run(self, arrays: Sequence[np.ndarray], dtype: np.dtype) -> Sequence[Any] | None:
@@ -40,6 +63,8 @@ class Program:
         inputs = self.graph.inputs
         leads = [array.shape[: array.ndim - x.ndim] for array, x in zip(arrays, inputs, strict=True)]
         batch = broadcast(leads)
+        if not _may_compile.get():
+            return self._run_uncompiled(arrays, batch, dtype)
         if self._stages:
             return self._run_stages(arrays, dtype)
         count = math.prod(batch)
@@ -52,19 +77,28 @@ class Program:
             return results
         return [result.reshape(batch + result.shape[1:]) for result in results]
 
+    def _run_uncompiled(self, arrays: Sequence[np.ndarray], batch: Shape, dtype: np.dtype) -> list[np.ndarray] | None:
+        results = [np.empty(batch + y.shape, dtype) for y in self.graph.outputs]
+        with np.errstate(all="ignore"):
+            for result, value in zip(results, self.graph.walk(arrays, self._arrays[dtype].apply), strict=True):
+                result[...] = value
+        return None if self.checked and results.pop().any() else results
+
     @lazy
     def line(self) -> Line | None:
+        if self._given_line is not None:
+            return self._given_line
         return None if self.steps else unroll(self.graph)
 
-    def _kernel(self, dtype: np.dtype) -> Kernel:
+    def _kernel(self, dtype: np.dtype) -> CompiledLine:
         if dtype not in self.kernels:
-            from hatvee.native.lines import Kernel, Signature
+            from hatvee.native.lines import CompiledLine, Signature
 
             assert self.line is not None
             outputs = self.graph.outputs[: len(self.graph.outputs) - self.checked]
-            shapes = [tuple(x.shape for x in ends) for ends in (self.graph.inputs, outputs)]
             packed = tuple(self.packed) if dtype == np.float64 else ()
-            self.kernels[dtype] = Kernel(self.line, Signature(shapes[0], shapes[1], dtype, packed))
+            signature = Signature(_shapes(self.graph.inputs), _shapes(outputs), dtype, packed)
+            self.kernels[dtype] = CompiledLine(self.line, signature)
         return self.kernels[dtype]
 
     # A graph that is too dense or too wide to unroll runs on whole arrays. Its front may still be compiled.
@@ -74,18 +108,18 @@ class Program:
         """The front, if there is one, and the rest, which takes the front's result as its last input."""
         if (parts := cut(self.graph)) is None:
             return None, self.graph
-        front = Program(Graph(parts.inputs, parts.rest.inputs[-1:]))
-        front.line = parts.line
-        return front, parts.rest
+        return Program(Graph(parts.inputs, parts.rest.inputs[-1:]), line=parts.line), parts.rest
 
     @lazy
     def _piece(self) -> int:
+        """How many elements to work on at once."""
         rest = self._halves[1]
         made = rest.inputs[len(self.graph.inputs) :] + rest.nodes + rest.outputs
         return max(_PIECE // max(1, *(node.size for node in made)), 1)
 
     def _run_arrays(self, rows: list[np.ndarray], count: int, dtype: np.dtype) -> list[np.ndarray] | None:
-        (front, rest), inputs = self._halves, self.graph.inputs
+        front, rest = self._halves
+        inputs = self.graph.inputs
         results = [np.empty((count, *y.shape), dtype) for y in rest.outputs]
         for start in range(0, count, self._piece):
             end = min(start + self._piece, count)
@@ -101,7 +135,7 @@ class Program:
     # A step is whole-array work in the middle of a graph. What lies before and after it is still compiled.
 
     @lazy
-    def steps(self) -> list[Traced]:
+    def steps(self) -> list[Node]:
         return [node for node in self.graph.nodes if node.op == "step"]
 
     @lazy
@@ -127,6 +161,10 @@ class Program:
             values = stage.run(values, dtype) if stage.graph.nodes else [known[x] for x in step.args]
             known[step] = last.walk(values, self._arrays[dtype].apply)[0]
         return self._stages[-1].run(list(known.values()), dtype)
+
+
+def _shapes(nodes: Sequence[Node]) -> tuple[Shape, ...]:
+    return tuple(node.shape for node in nodes)
 
 
 def _is_grid(arrays: Sequence[np.ndarray], leads: list[Shape], batch: Shape) -> bool:

@@ -15,7 +15,7 @@ from hatvee.runtime.formulas import Formula
 from hatvee.runtime.program import contiguous
 
 if TYPE_CHECKING:
-    from hatvee.native.lines import Kernel
+    from hatvee.native.lines import CompiledLine
 
 _PIECE = 2**17  # numbers that are made before they are summed, where no kernel sums them; they stay in cache
 
@@ -28,9 +28,10 @@ class Sum:
     """
 
     def __init__(self, formula: Formula, varying: int):
-        self.formula, self.varying = formula, varying
+        self.formula = formula
+        self.varying = varying
         self.call: Callable[..., Any] = self._dispatch
-        self._kernels: dict[np.dtype, Kernel] = {}
+        self._kernels: dict[np.dtype, CompiledLine] = {}
 
     def _dispatch(self, *args: Any) -> Any:
         values = [as_array(arg, self.formula.name) for arg in args]
@@ -55,15 +56,15 @@ class Sum:
         sums = threads.run([partial(add_up, slice(k, k + length)) for k in range(0, max(count, 1), length)])
         return [np.asarray(reduce(np.add, terms)) for terms in zip(*sums, strict=True)]
 
-    def _kernel(self, dtype: np.dtype) -> Kernel:
+    def _kernel(self, dtype: np.dtype) -> CompiledLine:
         if dtype not in self._kernels:
-            from hatvee.native.lines import Kernel, Signature
+            from hatvee.native.lines import CompiledLine, Signature
 
             formula = self.formula
             assert formula.program.line
             outputs = tuple(y.shape for y in formula.graph.outputs)
             shared = tuple(range(self.varying, len(formula.shapes)))
             signature = Signature(formula.shapes, outputs, dtype, summed=True, shared=shared)
-            self._kernels[dtype] = kernel = Kernel(formula.program.line, signature)
+            self._kernels[dtype] = kernel = CompiledLine(formula.program.line, signature)
             self.call = kernel.bind(self.call)
         return self._kernels[dtype]

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from hatvee.calculus import Compiled, value_and_jacobian
-from hatvee.calculus.arguments import ARRAY, Leaf, flatten
+from hatvee.calculus import plans_of, record, value_and_jacobian
+from hatvee.calculus.arguments import ARRAY
+from hatvee.calculus.parameters import Parameter
+from hatvee.calculus.recording import Recording, remember
 from hatvee.errors import TraceError
 from hatvee.expr import Shape
 from hatvee.runtime import Formula
@@ -19,32 +22,27 @@ from hatvee.solver.variables import Kind
 SMALLEST_NORM = 1e-12  # where a loss's weight ρ'(r)/2r is taken in place of r = 0
 
 
+@dataclass(frozen=True, eq=False)
 class RecordedFunction:
-    """A function's trace on arguments like these `examples`, each of which holds one element.
+    """A residual or a loss as it was when added. Call `formula` on the arguments' arrays and then on `captured`."""
 
-    Call `formula` on the arguments' arrays and then on the `captured` numbers.
-    """
+    formula: Formula
+    captured: np.ndarray
+    shape: Shape  # of the result
 
-    def __init__(self, name: str, function: Callable[..., Any], examples: Sequence[Any]):
-        self._recipe = name, function, examples
-        arrays: list[Any] = []
-        layouts = tuple(flatten(example, arrays) for example in examples)
-        compiled = Compiled(function)
-        compiled.__name__ = name
-        plan = compiled.record(layouts, [Leaf(ARRAY, (), np.shape(array)) for array in arrays])
-        self.formula, (self.captured, *others), (kind, shape) = plan
-        if others:
+    @classmethod
+    def of(cls, recording: Recording) -> RecordedFunction:
+        name = recording.formula.name
+        kind, shape = recording.result
+        if len(recording.captured) > 1:
             raise TraceError(f"{name} captures a tensor or a traced value; pass it as an argument, or as a NumPy array")
         if kind is not ARRAY:
             advice = "join its parts with np.concatenate" if issubclass(kind, tuple) else "take its .log()"
             raise TraceError(f"{name} returned {kind.__name__}; it must return numbers, so {advice}")
-        self.shape: Shape = shape
+        return cls(recording.formula, recording.captured[0], shape)
 
     def __deepcopy__(self, memo: object) -> RecordedFunction:
         return self  # it never changes
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return RecordedFunction, self._recipe, {"captured": self.captured}
 
 
 class Kernels(NamedTuple):
@@ -77,9 +75,14 @@ def residual_kernels(residual: Formula, kinds: tuple[Kind, ...], root_shape: Sha
 
 
 def record_loss(loss: Callable[..., Any], term: str) -> RecordedFunction:
-    recording = RecordedFunction(f"the loss of the term {term!r}", loss, [0.0])
+    name = f"the loss of the term {term!r}"
+    plans = plans_of(loss)
+    if name in plans:
+        return plans[name]
+    recording = RecordedFunction.of(record(loss, [(ARRAY, ())], [Parameter("r", 0)], name=name).recording)
     if recording.shape:
         raise TraceError(f"the loss of the term {term!r} returned shape {recording.shape}; it must be a number")
+    remember(plans, name, recording)
     return recording
 
 

@@ -3,32 +3,32 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hatvee import storage
-from hatvee.calculus import Compiled
-from hatvee.calculus.arguments import ARRAY, Layout, Leaf, Parameter, flatten, leaves, parameters, skeleton, unflatten
-from hatvee.calculus.doubts import check_captured, check_matrices
+from hatvee.calculus import plans_of, record
+from hatvee.calculus.arguments import ARRAY, Layout, Leaf, flatten, leaves
+from hatvee.calculus.parameters import Parameter, parameters
+from hatvee.calculus.recording import Recording, remember
+from hatvee.calculus.shape_checks import check_captured
+from hatvee.calculus.snapshots import Unchanging
 from hatvee.errors import InputError
 from hatvee.expr import Shape
+from hatvee.groups import Manifold
 from hatvee.solver.kernels import RecordedFunction, record_loss
 from hatvee.solver.losses import Cauchy, GemanMcClure, Graduated, Huber
 from hatvee.solver.noise import noise_root
 from hatvee.solver.variables import Kind, Variable, common_shape, new_key, private_copy, spread
 from hatvee.storage import version1
 
-# An unannotated vector that is as long as the residual may be meant as one number for each row. It is doubtful
+# An unannotated vector that is as long as the residual may be meant as one number for each row. It is ambiguous
 LONG = 256  # if it is longer than this,
 LONG_UNDER_LOSS = 4  # or than this and the variables, where a loss would weigh all of it as a single row
-
-KEPT = 64  # the latest forms of terms on `jit` functions, which are not recorded again
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -79,20 +79,19 @@ class BoundTerm:
 
 
 @dataclass(frozen=True)
-class _Slot:
+class _Slot(Unchanging):
     """Stands for a variable among the arguments."""
 
     number: int
+    kind: Kind
 
 
-def _kept_for_jit(make: Callable[..., T]) -> Callable[..., T]:
-    """Keep what is made of a `jit` function, as that keeps its trace. A plain one may change between its terms."""
-    cached = lru_cache(maxsize=KEPT)(make)
-    return lambda function, *args: (cached if isinstance(function, Compiled) else make)(function, *args)
+class _Form(NamedTuple):
+    """All that follows from a term's function and the shapes of its arguments."""
 
-
-_parameters = _kept_for_jit(parameters)
-_unchanging_loss = lru_cache(maxsize=KEPT)(record_loss)
+    residual: RecordedFunction
+    leaves: list[Leaf]  # of the data
+    batch: Shape
 
 
 def bind(name: str, function: Callable[..., Any], args: Sequence[Any], loss: Any, **noise: Any) -> BoundTerm:
@@ -102,13 +101,12 @@ def bind(name: str, function: Callable[..., Any], args: Sequence[Any], loss: Any
     layouts = [flatten(_set_aside(arg, variables), arrays) for arg in args]
     if not variables:
         raise InputError(f"the term {name!r} has no variable; pass one that `Problem.variable` returned")
-    declared = _parameters(function, len(args))
-    for arg, parameter in zip(args, declared, strict=True):
-        _check_annotation(arg, parameter)
-    unknowns = tuple([(variable.kind, variable.shape) for variable in variables])
-    residual, found, batch = _examine(
-        function, name, tuple(declared), tuple(layouts), unknowns, common_shape(variables), loss is not None
-    )
+    plans = plans_of(function)
+    key = (name, tuple(layouts), tuple([variable.shape for variable in variables]), loss is not None)
+    if (form := plans.get(key)) is None:
+        form = _examine(function, name, args, layouts, variables, loss is not None, plans.setdefault((name,), {}))
+        remember(plans, key, form)
+    residual, found, batch = form
 
     m = math.prod(residual.shape)
     root = noise_root(name, batch, m, **noise)
@@ -120,66 +118,71 @@ def bind(name: str, function: Callable[..., Any], args: Sequence[Any], loss: Any
     bounds = loss.bounds(batch, m) if isinstance(loss, Graduated) else None
     if isinstance(loss, type) or not (loss is None or bounds is not None or callable(loss)):
         raise InputError(f"the loss is {loss!r:.80}; it must be a function of the norm, such as hv.Huber(1.0)")
-    record = _unchanging_loss if type(loss) in (Huber, Cauchy, GemanMcClure, Compiled) else record_loss
-    recorded_loss = record(loss, name) if callable(loss) else None
+    recorded_loss = _recorded_loss(loss, name) if callable(loss) else None
     return BoundTerm(Term(name, batch, residual.shape), residual, variables, data, recorded_loss, bounds)
 
 
-@_kept_for_jit
+_unchanging_loss = lru_cache(maxsize=64)(record_loss)
+
+
+def _recorded_loss(loss: Callable[..., Any], name: str) -> RecordedFunction:
+    """The library's own losses are immutable, so they are found again by value, which is quickest."""
+    return (_unchanging_loss if type(loss) in (Huber, Cauchy, GemanMcClure) else record_loss)(loss, name)
+
+
 def _examine(
     function: Callable[..., Any],
     name: str,
-    declared: tuple[Parameter, ...],
-    layouts: tuple[Layout, ...],
-    unknowns: tuple[tuple[Kind, Shape], ...],
-    own: Shape,
+    args: Sequence[Any],
+    layouts: list[Layout],
+    variables: list[Variable],
     robust: bool,
-) -> tuple[RecordedFunction, list[Leaf], Shape]:
-    """All that follows from shapes alone: the recording, the data's leaves, and the batch, which includes `own`."""
+    kept: dict[Hashable, Recording],
+) -> _Form:
+    """Check the shapes, and record the function on the variables' `params` and then the data."""
+    declared = parameters(function, len(args))
+    for arg, parameter in zip(args, declared, strict=True):
+        _check_annotation(arg, parameter)
+    own = common_shape(variables)
     found, batch = leaves(layouts, declared, own)
     if own and len(batch) > len(own):
         raise InputError(
             f"the data of the term {name!r} has batch shape {batch}, but its variables have {own}; "
             "an argument that is a matrix needs its parameter annotated hv.Matrix"
         )
-    kinds, shapes = tuple(kind for kind, _ in unknowns), tuple(leaf.shape for leaf in found)
-    residual = _record(function, name, kinds, skeleton((tuple, layouts)), shapes)
+    manifolds = [variable.kind.manifold for variable in variables]
+    unknowns = [(M, (*variable.shape, M.param_size)) for M, variable in zip(manifolds, variables, strict=True)]
+    declared = [Parameter(variable.name, None) for variable in variables] + declared
+    filled = partial(_call, function, len(variables))
+    recording = record(filled, unknowns + layouts, declared, name=name, kept=kept).recording
+    residual = RecordedFunction.of(recording)
     if not math.prod(residual.shape):
         raise InputError(f"{name} returned shape {residual.shape}; a residual cannot be empty")
-    variables = [Leaf(kind.manifold, shape, (kind.manifold.param_size,)) for kind, shape in unknowns]
-    _refuse_doubts(residual, variables, found, batch, robust)
-    return residual, found, batch
-
-
-@_kept_for_jit
-def _record(
-    function: Callable[..., Any], name: str, kinds: tuple[Kind, ...], layout: Layout, shapes: tuple[Shape, ...]
-) -> RecordedFunction:
-    examples = [np.zeros(kind.manifold.param_size) for kind in kinds]
-    return RecordedFunction(
-        name, partial(_call, function, kinds), [*examples, *unflatten(layout, map(np.zeros, shapes))]
-    )
+    if residual.shape[1:] in [(M.dof,) for M in manifolds]:  # as from `x - Z` with a captured batch Z
+        check_captured(name, recording.captured_lengths, batch, long=1)
+    _check_rows(math.prod(residual.shape), manifolds, found, batch, robust)
+    return _Form(residual, found, batch)
 
 
 def _set_aside(arg: Any, variables: list[Variable]) -> Any:
     """The argument with a slot in place of each variable, which is added to `variables`."""
     if isinstance(arg, Variable):
         variables.append(arg)
-        return _Slot(len(variables) - 1)
+        return _Slot(len(variables) - 1, arg.kind)
     if isinstance(arg, list) and any(isinstance(item, Variable) for item in arg):
         arg = tuple(arg)
     return _map(lambda item: _set_aside(item, variables), arg) if isinstance(arg, tuple) else arg
 
 
-def _call(function: Callable[..., Any], kinds: tuple[Kind, ...], *args: Any) -> Any:
-    """Call the function, given first the variables' `params` and then its arguments with their slots."""
+def _call(function: Callable[..., Any], count: int, *args: Any) -> Any:
+    """Call the function, given first the `count` variables as elements and then its arguments with their slots."""
 
     def fill(arg: Any) -> Any:
         if isinstance(arg, _Slot):
-            return kinds[arg.number].shown(args[arg.number])
+            return arg.kind.shown(args[arg.number].params)
         return _map(fill, arg) if isinstance(arg, tuple) else arg
 
-    return function(*map(fill, args[len(kinds) :]))
+    return function(*map(fill, args[count:]))
 
 
 def _map(function: Callable[[Any], Any], items: Any) -> Any:
@@ -204,17 +207,8 @@ def _check_annotation(arg: Any, parameter: Parameter) -> None:
         )
 
 
-def _refuse_doubts(
-    residual: RecordedFunction, variables: list[Leaf], data: list[Leaf], batch: Shape, robust: bool
-) -> None:
-    """Refuse a term whose rows are probably not the ones that the user means."""
-    manifolds = [variable.kind for variable in variables]
-    if residual.shape[1:] in [(M.dof,) for M in manifolds]:  # as from `x - Z` with a captured batch Z
-        check_captured(residual.formula, batch, long=1)
-    check_captured(residual.formula, batch)
-    check_matrices(variables + data, lambda: residual.formula.graph)
-
-    m = math.prod(residual.shape)
+def _check_rows(m: int, manifolds: list[type[Manifold]], data: list[Leaf], batch: Shape, robust: bool) -> None:
+    """Refuse a residual of m numbers that was probably meant as m rows."""
     if m > LONG or (robust and not batch and m > max(LONG_UNDER_LOSS, sum(M.param_size for M in manifolds))):
         names = [leaf.unannotated for leaf in data if leaf.batch + leaf.shape == (m,)]
         if name := next(filter(None, names), ""):

@@ -12,8 +12,7 @@ import numpy as np
 
 from hatvee import storage
 from hatvee.errors import InputError, first_index, place
-from hatvee.expr import Shape
-from hatvee.expr.traced import broadcast
+from hatvee.expr import Shape, broadcast
 from hatvee.groups import Array, Manifold, Rn
 from hatvee.groups.manifold import Description, describe, described
 from hatvee.runtime import as_array

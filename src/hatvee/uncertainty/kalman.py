@@ -19,7 +19,7 @@ from hatvee import storage
 from hatvee.calculus import Matrix, Scalar, Vector, jacobian, jit
 from hatvee.calculus.arguments import ARRAY, Layout
 from hatvee.errors import InputError, require, require_finite
-from hatvee.expr import Shape
+from hatvee.expr import Shape, constant
 from hatvee.groups import Array, Group, Manifold, Side
 from hatvee.groups.manifold import array
 from hatvee.uncertainty import matrices
@@ -230,7 +230,7 @@ def _moved(x: Vector, delta: Vector, side: Side, reset: bool) -> tuple[Array, Ar
     elif reset:
         G = x.jr(delta) if side == "right" else x.jl(delta)
     else:
-        G = np.eye(x.dof)
+        G = constant(np.eye(x.dof))
     return numbers(plus(x, delta, side)), G
 
 
@@ -252,4 +252,4 @@ def _outcome(
         mean = np.where(chi2 <= gate, mean, numbers(x))
         cov = np.where(chi2 <= gate, cov, symmetric(P))
     finite = np.isfinite(chi2 + np.sum(mean) + np.trace(cov))
-    return mean, cov, r, S, chi2, np.where(valid & finite, 0.0, 1.0)
+    return mean, cov, r, S, chi2, np.where((valid != 0) & finite, 0.0, 1.0)

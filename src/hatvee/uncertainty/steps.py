@@ -13,17 +13,18 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from hatvee.calculus import Compiled
-from hatvee.calculus.arguments import ARRAY, Layout, Leaf, Parameter, flatten, leaves, parameters
-from hatvee.calculus.compiled import remember, single_elements
-from hatvee.calculus.doubts import is_factor
+from hatvee.calculus import Compiled, plans_of, record
+from hatvee.calculus.arguments import ARRAY, Layout, Leaf, flatten, is_array, single_elements
 from hatvee.calculus.jacobians import Differentiated
+from hatvee.calculus.parameters import Parameter, parameters
+from hatvee.calculus.recording import name_of, remember
+from hatvee.calculus.shape_checks import is_factor
 from hatvee.errors import InputError, refuse, require_finite
-from hatvee.expr import Shape
+from hatvee.expr import Packed, Shape
 from hatvee.groups import Array, Manifold, Side
 from hatvee.groups.manifold import ManifoldType
 from hatvee.runtime import Formula, as_array
-from hatvee.runtime.conversion import FLOAT32, common_dtype
+from hatvee.runtime.conversion import FLOAT32, FLOAT64, common_dtype
 from hatvee.uncertainty.gaussian import Form, Gaussian, common_batch
 from hatvee.uncertainty.matrices import check_shape
 from hatvee.uncertainty.points import numbers
@@ -105,7 +106,7 @@ def run(step: Step, function: Callable[..., Any], side: Side, values: tuple[Any,
     gaussians: list[Any] = []
     for value in values:
         kind = type(value)
-        if kind is _ndarray:
+        if kind is _ndarray and value.dtype is FLOAT64:
             arrays.append(value)
             key.append(value.shape)
         elif kind is Gaussian:
@@ -123,11 +124,11 @@ def run(step: Step, function: Callable[..., Any], side: Side, values: tuple[Any,
             key.append(kind)
         else:
             key.append(flatten(value, arrays))
-    plans: Any = function.plans if type(function) is Compiled else {}  # a jit function keeps its steps with its traces
+    plans = function.plans if type(function) is Compiled else plans_of(function)
     plan = plans.get(tuple(key))
     if plan is None:
         plan = _plan(step, function, side, values)
-        remember(plans, tuple(key), plan)
+        remember(plans, tuple(key), plan, plan.captured)
 
     result = _new(Gaussian)
     formula, captured, result._form = plan
@@ -153,13 +154,17 @@ def _plan(step: Step, function: Callable[..., Any], side: Side, values: tuple[An
 
 
 def _layout(extra: Any) -> Layout | None:
-    return None if extra is None else (Gaussian, ()) if type(extra) is Gaussian else flatten(extra, [])
+    if extra is None:
+        return None
+    if type(extra) is Gaussian:
+        return Gaussian, ()
+    kind, detail = flatten(extra, [])
+    return ARRAY if is_array(kind) else kind, detail
 
 
 def _record(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Model, list[Any], Shape]:
     """The function at the Gaussians' means, what it captured, and the arguments' batch shape."""
-    compiled = Compiled(function)
-    compiled.parameters = declared = parameters(function, len(args))
+    declared = parameters(function, len(args))
     arrays: list[Any] = []
     layouts = []
     uncertain = []
@@ -170,17 +175,17 @@ def _record(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Model,
             arg = arg.mean
             declared[k] = Parameter(declared[k].name, 1)
         layouts.append(flatten(arg, arrays))
-    formula, captured, (kind, shape) = compiled.plan(tuple(layouts))
+    recording, found, batch = record(function, layouts, declared)
+    kind, shape = recording.result
     if kind is not ARRAY and not issubclass(kind, Manifold):
         raise InputError(
-            f"{compiled.__name__} returned a tuple; it must return one element or array, so join the parts with "
+            f"{name_of(function)} returned a tuple; it must return one element or array, so join the parts with "
             "hv.Product or np.concatenate"
         )
-    model = Model(formula, kind, shape, tuple(uncertain))
-    found, batch = leaves(layouts, declared)
+    model = Model(recording.formula, kind, shape, tuple(uncertain))
     if batch:
         _refuse_matrices(model, found, layouts, declared)
-    return model, captured, batch
+    return model, recording.captured, batch
 
 
 def _refuse_matrices(model: Model, found: list[Leaf], layouts: list[Layout], declared: list[Parameter]) -> None:
@@ -189,7 +194,7 @@ def _refuse_matrices(model: Model, found: list[Leaf], layouts: list[Layout], dec
     batch = np.broadcast_shapes(*(leaf.batch for leaf in gaussians))
     squares = [leaf.shape * 2 for leaf in gaussians if leaf.kind is ARRAY]
     for k, ((kind, shape), (name, rank)) in enumerate(zip(layouts, declared, strict=True)):
-        if kind is not ARRAY or rank is not None or len(shape) < 2:
+        if not is_array(kind) or rank is not None or len(shape) < 2:
             continue
         place = len(single_elements((tuple, layouts[:k])))
         widens = np.broadcast_shapes(batch, shape[:-1]) != batch
@@ -216,22 +221,26 @@ def _kernel(make: Maker, model: Model, side: Side, extras: tuple[Shape | None, .
         covariances = {first: arrays.pop(place) for place, _, _, first in model.uncertain}
         return algebra(*given, tuple(covariances.values()), arrays)
 
+    def packed(*values: Array) -> tuple[object, ...]:
+        mean, *others, fault = whole(*values)
+        return mean if form.kind is ARRAY else Packed(mean), *others, Packed(fault)
+
     given = [shape for shape in extras if shape is not None]
-    formula = Formula(whole, *given, *shapes, name=model.formula.name)
-    formula.recorded = True
-    formula.packed = (0,) * (form.kind is not ARRAY) + (len(formula.graph.outputs) - 1,)
-    return formula if formula.program.line else _Pieces(whole), form
+    double = model.formula.definition.double
+    formula = Formula(packed, *given, *shapes, name=model.formula.name, recorded=True, double=double)
+    return formula if formula.program.line else _Pieces(whole, double), form
 
 
 class _Pieces(NamedTuple):
     """A step that runs piece by piece."""
 
     whole: Callable[..., tuple[Array, ...]]
+    double: bool  # whether the model has captured a float64 array, which promotes the step
 
     def call(self, *args: Any) -> tuple[Array, ...]:
         values = [as_array(arg, "the step") for arg in args]
-        if common_dtype(values[:-1]) is FLOAT32:
-            values = [np.asarray(value, FLOAT32) for value in values]  # numbers, captured ones too, promote nothing
+        if common_dtype(values[:-1]) is FLOAT32 and not self.double:
+            values = [np.asarray(value, FLOAT32) for value in values]  # Python's numbers promote nothing
         return self.whole(*values)
 
 

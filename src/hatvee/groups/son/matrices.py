@@ -14,8 +14,7 @@ import numpy as np
 
 from hatvee import memory
 from hatvee.errors import LimitError
-from hatvee.expr import Shape, Traced, rows
-from hatvee.expr.traced import MAX_NUMBERS
+from hatvee.expr import MAX_NUMBERS, Shape, Traced, rows
 from hatvee.groups.group import ROUNDING, Group
 from hatvee.groups.manifold import Array, Side, array, is_right
 from hatvee.groups.rotation import Rotation

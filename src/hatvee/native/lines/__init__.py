@@ -3,6 +3,4 @@
 from hatvee.native.lines.compiled import CompiledLine
 from hatvee.native.lines.signature import Signature
 
-__all__ = ["CompiledLine", "Kernel", "Signature"]
-
-Kernel = CompiledLine
+__all__ = ["CompiledLine", "Signature"]

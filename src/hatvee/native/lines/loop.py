@@ -12,9 +12,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from hatvee.expr import CONDITIONS
 from hatvee.expr.graph import arguments, ordered
 from hatvee.expr.scalars import Line, Scalar
-from hatvee.expr.traced import CONDITIONS
 from hatvee.native import ir
 from hatvee.native.lines.branches import Branch, branches
 from hatvee.native.lines.elementary import emit

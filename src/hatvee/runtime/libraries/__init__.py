@@ -4,36 +4,40 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from hatvee.errors import InputError
+from hatvee.expr.inputs import tensor_library
+from hatvee.runtime.libraries.interface import Library
+from hatvee.runtime.libraries.registry import add_container
 
-_loaded: list[Any] = []
-_containers: list[type] = []
+__all__ = ["add_container", "alike", "cast", "eagerly", "find", "full_precision", "namespace", "to_numpy"]
 
 
-def find(values: Iterable[Any]) -> Any:
+def find(values: Iterable[object]) -> Library | None:
     """The back end for the tensors among the values, or None if there are none."""
-    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
-    if torch is None and jax is None:
+    if "torch" not in sys.modules and "jax" not in sys.modules:
         return None
-    found: Any = None
+    found = None
     for value in values:
-        if type(value) is np.ndarray or type(value) is bytes:
+        if type(value) is np.ndarray or type(value) is bytes or type(value) is float:
             continue
-        if torch is not None and isinstance(value, torch.Tensor):
-            from hatvee.runtime.libraries import pytorch as library
-        elif jax is not None and isinstance(value, jax.Array):
-            from hatvee.runtime.libraries import jax_arrays as library  # type: ignore[no-redef]
-        else:
-            continue
-        if found is not None and found is not library:
+        name = tensor_library(value)
+        if name and found and name != found:
             raise InputError("the arguments mix PyTorch tensors and JAX arrays; they must come from one library")
-        found = library
-    return found
+        found = name or found
+    if found == "torch":
+        from hatvee.runtime.libraries import pytorch
+
+        return pytorch
+    if found == "jax":
+        from hatvee.runtime.libraries import jax_arrays
+
+        return jax_arrays
+    return None
 
 
 def namespace(*values: Any) -> Any:
@@ -58,7 +62,7 @@ def alike(values: Sequence[Any]) -> Sequence[Any]:
     return library.alike(values) if library else values
 
 
-def full_precision(value: Any) -> Any:
+def full_precision(value: Any) -> AbstractContextManager[object]:
     """A context in which matrix products keep every digit. JAX on a GPU, and PyTorch's autocast, would keep three."""
     library = find([value])
     return library.full_precision(value) if library else nullcontext()
@@ -72,16 +76,3 @@ def eagerly(function: Callable[..., Any], *args: Any) -> Any:
 
         return dynamo.constant(function, *args)
     return function(*args)
-
-
-def add_container(container: type) -> None:
-    """Make a pytree of a class that holds one array: it has `params`, and `_of` wraps such an array."""
-    _containers.append(container)
-    for register in _loaded:
-        register(container)
-
-
-def add_library(register: Callable[[type], None]) -> None:
-    _loaded.append(register)
-    for container in _containers:
-        register(container)

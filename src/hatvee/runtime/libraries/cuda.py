@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
+from hatvee.expr import Shape
 from hatvee.expr.scalars import Line, Scalar
-from hatvee.expr.traced import Shape
 from hatvee.runtime.program import Program
 
 _THREADS = 128  # in a block
@@ -26,6 +26,8 @@ _EXPRESSIONS = {
     "add": "{} + {}",
     "subtract": "{} - {}",
     "multiply": "{} * {}",
+    "rounded_multiply": "rounded_product({}, {})",
+    "fmod": "fmod({}, {})",
     "divide": "{} / {}",
     "negative": "-{}",
     "less": "{} < {}",
@@ -39,13 +41,16 @@ _EXPRESSIONS = {
     "absolute": "fabs({})",
     "power": "pow({}, {})",
     "arctan2": "atan2({}, {})",
-    **{name: name + "({})" for name in ("floor", "sqrt", "sin", "cos", "tanh", "exp", "expm1", "log", "log1p")},
+    **{name: name + "({})" for name in ("floor", "sqrt", "sin", "cos", "tanh", "exp", "expm1")},
+    **{name: name + "({})" for name in ("log", "log1p", "log2", "log10")},
 }
 
 _KERNEL = """
 typedef {real} real;
 struct Input {{ const real *data; long long row, column; }};
 struct Arguments {{ long long count; Input x[{inputs}]; void *y[{outputs}]; }};
+// The compiler would fuse a plain product with the sum that follows it.
+#define rounded_product(a, b) (sizeof(real) == 8 ? real(__dmul_rn(a, b)) : real(__fmul_rn(a, b)))
 // One element of a result. Its alignment lets it be stored in wide pieces.
 template <int n> struct alignas(n % 4 == 0 ? 16 : n % 2 == 0 ? 2 * sizeof(real) : sizeof(real)) Row {{ real v[n]; }};
 
@@ -63,7 +68,9 @@ def fits(program: Program) -> bool:
 
 def run(program: Program, tensors: Sequence[Any], batch: Shape, outputs: int) -> list[Any]:
     """The program's first `outputs`, queued on PyTorch's current stream. Every tensor has this batch shape."""
-    first, count, graph = tensors[0], math.prod(batch), program.graph
+    first = tensors[0]
+    count = math.prod(batch)
+    graph = program.graph
     results = [first.new_empty(batch + y.shape) for y in graph.outputs[:outputs]]
     if count:
         rows = [tensor.resolve_neg().reshape(count, x.size) for tensor, x in zip(tensors, graph.inputs, strict=True)]
@@ -107,7 +114,8 @@ def available(device: int) -> bool:
     try:
         from cuda.bindings import nvrtc
 
-        major, known = _checked(nvrtc.nvrtcVersion()), _checked(nvrtc.nvrtcGetSupportedArchs())
+        major = _checked(nvrtc.nvrtcVersion())
+        known = _checked(nvrtc.nvrtcGetSupportedArchs())
     except (ImportError, RuntimeError):
         return False
     return str(torch.version.cuda).startswith(f"{major}.") and _architecture(device) in known
@@ -129,7 +137,8 @@ def load(code: str, device: int) -> Callable[[int, Any], None]:
     context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device))))
 
     def launch(blocks: int, arguments: Any) -> None:
-        stream, parameters = torch.cuda.current_stream(device).cuda_stream, ctypes.c_void_p(ctypes.addressof(arguments))
+        stream = torch.cuda.current_stream(device).cuda_stream
+        parameters = ctypes.c_void_p(ctypes.addressof(arguments))
         _checked(driver.cuCtxPushCurrent(context))  # this thread may be on another card, or on none yet
         try:
             _checked(

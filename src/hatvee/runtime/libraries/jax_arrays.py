@@ -7,18 +7,20 @@ from functools import lru_cache
 from typing import Any
 
 import jax
-import jax.numpy as xp
+import jax.numpy
 import numpy as np
 
-from hatvee.expr.traced import Traced
-from hatvee.runtime import libraries
-from hatvee.runtime.formulas import Formula
+from hatvee.expr.nodes import Node
+from hatvee.runtime.libraries import registry
+from hatvee.runtime.libraries.interface import Runnable
 from hatvee.runtime.libraries.operations import Columns, evaluate
+
+xp = jax.numpy
 
 _SHORT = 16  # columns; joining by `where` takes the square of their number
 
 
-def run(formula: Formula, values: list[Any]) -> Sequence[Any]:
+def run(formula: Runnable, values: list[Any]) -> Sequence[Any]:
     arrays = alike(values)
     dtype = arrays[0].dtype
     if dtype.itemsize < 4:  # half precision is too coarse to work in
@@ -49,7 +51,8 @@ def alike(values: Sequence[Any]) -> list[Any]:
 
 
 @lru_cache(maxsize=1024)
-def _compiled(formula: Formula) -> Callable[..., Sequence[Any]]:
+def _compiled(formula: Runnable) -> Callable[..., Sequence[Any]]:
+    """The formula under `jax.jit`. If it has rules, its last result says whether any element broke one."""
     count = len(formula.graph.outputs)
 
     def forward(*arrays: Any) -> list[Any]:
@@ -79,7 +82,8 @@ def _compiled(formula: Formula) -> Callable[..., Sequence[Any]]:
 
 @jax.custom_jvp
 def _join(columns: list[Any]) -> Any:
-    joined, place = columns[0][..., None], np.arange(len(columns))
+    joined = columns[0][..., None]
+    place = np.arange(len(columns))
     for k, column in enumerate(columns[1:], 1):
         joined = xp.where(place == k, column[..., None], joined)
     return joined
@@ -100,7 +104,7 @@ _split.defjvp(lambda values, tangents: (_split(*values), _split_tangent(*tangent
 
 
 class _Jax(Columns):
-    def apply(self, node: Traced, values: list[Any]) -> Any:
+    def apply(self, node: Node, values: list[Any]) -> Any:
         """On a GPU, XLA tunes a kernel for each matrix product, for seconds. Written out, small ones fuse instead."""
         if node.op == "sum":
             return values[0].sum(node.detail)
@@ -119,4 +123,4 @@ def _register(container: Any) -> None:
     jax.tree_util.register_pytree_node(container, lambda x: ((x.params,), None), lambda _, data: container._of(*data))
 
 
-libraries.add_library(_register)
+registry.for_each_container(_register)

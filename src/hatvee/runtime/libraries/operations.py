@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from hatvee.expr.arrays import Arrays
+from hatvee.expr import Shape
 from hatvee.expr.scalars import Scalar
-from hatvee.expr.traced import Shape
+from hatvee.runtime.arrays import Arrays
 from hatvee.runtime.program import Program
 
 _LONGEST = 500  # operations in a line; past that, the graph of small arrays makes far fewer library calls
@@ -25,7 +25,9 @@ class Columns(Arrays):
 
 def evaluate(program: Program, values: list[Any], batch: Shape, arrays: Columns) -> list[Any]:
     """The graph's outputs over the batch. A short line runs on one array for each of its numbers."""
-    graph, line, xp = program.graph, program.line, arrays.xp
+    graph = program.graph
+    line = program.line
+    xp = arrays.xp
     if line is None or len(line.operations) > _LONGEST:
         results = graph.walk(values, arrays.apply)
         return [xp.broadcast_to(result, batch + y.shape) for result, y in zip(results, graph.outputs, strict=True)]

@@ -7,25 +7,45 @@ compiled kernels without a copy, and those on a CUDA card through one kernel the
 
 from __future__ import annotations
 
+import importlib
 import inspect
-from collections.abc import Sequence
+import pkgutil
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import reduce
 from typing import Any
 
 import numpy as np
 import torch
-import torch as xp
-from torch.utils import _pytree
 
-from hatvee.errors import InputError
-from hatvee.runtime import libraries
-from hatvee.runtime.formulas import Formula, finite_only
-from hatvee.runtime.libraries import cuda
+from hatvee.errors import HatveeError, InputError
+from hatvee.expr.scalars import numpy_name
+from hatvee.runtime.libraries import cuda, registry
+from hatvee.runtime.libraries.imports import after_import
+from hatvee.runtime.libraries.interface import Runnable, finite_only
 from hatvee.runtime.libraries.operations import Columns, evaluate
 
+xp = torch
 
-def run(formula: Formula, values: list[Any]) -> Sequence[Any]:
+
+def _private(path: str) -> Callable[..., Any]:
+    """A part of PyTorch that has no public name, and so may be gone in another release."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (AttributeError, ImportError):
+        raise HatveeError(
+            f"PyTorch {torch.__version__} lacks {path}, which hatvee needs for tensors; "
+            "upgrade hatvee, or install PyTorch 2.11 to 2.13"
+        ) from None
+
+
+_has_storage = _private("torch._C._has_storage")
+_is_zero_tensor = _private("torch.Tensor._is_zerotensor")
+_count_dispatch_modes = _private("torch._C._len_torch_dispatch_stack")
+_register_pytree = _private("torch.utils._pytree.register_pytree_node")
+
+
+def run(formula: Runnable, values: list[Any]) -> Sequence[Any]:
     tensors = alike(values)
     dtype = tensors[0].dtype
     if dtype.itemsize < 4:  # half precision is too coarse to work in; like PyTorch's own exp, autocast keeps float32
@@ -37,7 +57,9 @@ def run(formula: Formula, values: list[Any]) -> Sequence[Any]:
         return dynamo.run(formula.key, *tensors)
     batch = formula.batch(tensors)
     wholes = [batch + shape for shape in formula.shapes]
-    return _Node.apply(formula, *[x if x.shape == s else x.expand(s) for x, s in zip(tensors, wholes, strict=True)])
+    return _Operation.apply(
+        formula, *[x if x.shape == s else x.expand(s) for x, s in zip(tensors, wholes, strict=True)]
+    )
 
 
 def cast(value: Any, dtype: Any) -> Any:
@@ -77,19 +99,23 @@ def _autocasting(tensor: Any) -> bool:
 def _readable(tensors: Sequence[Any]) -> bool:
     """Whether the numbers lie in memory, and nothing is recording PyTorch's operations on them."""
     plain = (torch.Tensor, torch.nn.Parameter)
-    stored = all(type(x) in plain and torch._C._has_storage(x) and not x._is_zerotensor() for x in tensors)
-    return stored and not torch._C._len_torch_dispatch_stack()
+    stored = all(type(x) in plain and _has_storage(x) and not _is_zero_tensor(x) for x in tensors)
+    return stored and not _count_dispatch_modes()
 
 
-def _evaluate(formula: Formula, tensors: Sequence[Any]) -> list[Any]:
-    first, program, count = tensors[0], formula.program, len(formula.graph.outputs)
+def _evaluate(formula: Runnable, tensors: Sequence[Any]) -> list[Any]:
+    first = tensors[0]
     readable = _readable(tensors)
     if readable and first.is_cpu:
-        results = formula.run([to_numpy(tensor) for tensor in tensors])
-        return [torch.from_numpy(np.frombuffer(bytearray(y)) if type(y) is bytes else y) for y in results]
+        arrays = [to_numpy(tensor) for tensor in tensors]
+        outputs = formula.run(arrays, arrays[0].dtype)
+        return [torch.from_numpy(np.frombuffer(bytearray(y)) if type(y) is bytes else y) for y in outputs]
 
+    program = formula.program
+    count = len(formula.graph.outputs)
+    batch = tuple(first.shape[: first.ndim - len(formula.shapes[0])])
+    on_card = readable and first.is_cuda
     # A check waits for the card. That is worth it where bad input would give a wrong element, and not just NaN.
-    on_card, batch = readable and first.is_cuda, tuple(first.shape[: first.ndim - len(formula.shapes[0])])
     checked = on_card and formula.rules not in (None, finite_only) and not torch.cuda.is_current_stream_capturing()
     if on_card and cuda.fits(program) and cuda.available(first.get_device()):
         results = cuda.run(program, tensors, batch, count + checked)
@@ -102,11 +128,11 @@ def _evaluate(formula: Formula, tensors: Sequence[Any]) -> list[Any]:
     return results
 
 
-class _Node(torch.autograd.Function):
+class _Operation(torch.autograd.Function):
     """A formula on tensors that all have the same batch shape."""
 
     @staticmethod
-    def forward(formula: Formula, *tensors: Any) -> tuple[Any, ...]:
+    def forward(formula: Runnable, *tensors: Any) -> tuple[Any, ...]:
         return tuple(_evaluate(formula, tensors))
 
     @staticmethod
@@ -124,20 +150,21 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def jvp(context: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
         """The pullback is linear in its cotangents, so its own pullback in them pushes tangents forward."""
-        formula, args = context.formula, context.saved_tensors
+        formula = context.formula
+        args = context.saved_tensors
         zeros = [np.zeros(y.shape) for y in formula.graph.outputs]
         forward = formula.transposed((True,) * len(args)).transposed((True,) * len(zeros) + (False,) * len(args))
         return tuple(run(forward, [*tangents, *zeros, *args]))
 
     @staticmethod
-    def vmap(info: Any, axes: tuple[Any, ...], formula: Formula, *tensors: Any) -> tuple[Any, ...]:
+    def vmap(info: Any, axes: tuple[Any, ...], formula: Runnable, *tensors: Any) -> tuple[Any, ...]:
         moved = [x if axis is None else x.movedim(axis, 0) for x, axis in zip(tensors, axes[1:], strict=True)]
         results = tuple(run(formula, moved))
         return results, (0,) * len(results)
 
 
 # PyTorch asks for this on every call, and working it out would take a fifth of a small one's time.
-_Node.forward.__signature__ = inspect.signature(_Node.forward)  # type: ignore[attr-defined]
+_Operation.forward.__signature__ = inspect.signature(_Operation.forward)  # type: ignore[attr-defined]
 
 
 class _Tensors(Columns):
@@ -152,15 +179,20 @@ class _Tensors(Columns):
         return array.unbind(-1)
 
     def elementwise(self, op: str) -> Any:
-        return getattr(torch, {"power": "pow", "equal": "eq"}.get(op, op))
+        return getattr(torch, {"power": "pow", "equal": "eq"}.get(op, numpy_name(op)))
+
+    def whole(self, value: Any) -> Any:
+        return value.long()
 
     def pick(self, value: Any, index: np.ndarray) -> Any:
         return value[..., _constant(index, torch.int64, self.device)]
 
 
 def _register(container: Any) -> None:
-    _pytree.register_pytree_node(container, lambda x: ([x.params], None), lambda data, _: container._of(*data))
+    _register_pytree(container, lambda x: ([x.params], None), lambda data, _: container._of(*data))
 
 
-libraries.add_library(_register)
-Formula.hide_native_code()
+registry.for_each_container(_register)
+
+# `torch.compile` must know our native functions before it first reads one, but its compiler takes seconds to import.
+after_import("torch._dynamo", lambda: importlib.import_module("hatvee.runtime.libraries.dynamo"))

@@ -12,15 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from hatvee.expr.arrays import Arrays, work
 from hatvee.expr.graph import Graph, ordered
+from hatvee.expr.nodes import Node
 from hatvee.expr.scalars import Line, Scalar, operate
-from hatvee.expr.traced import Traced
+from hatvee.runtime.arrays import Arrays, work
 
 MAX_OPERATIONS = 12_000  # in any line
 MAX_SCATTERED = 100_000  # in a line that comes in such small nodes that whole arrays would gain little
 _SMALL_NODE = 16  # operations in each of those nodes, on average
 _FUNCTIONS = frozenset({"sin", "cos", "arctan2", "log", "log1p", "exp", "expm1", "power", "tanh"})
+_FUNCTIONS |= {"log2", "log10", "fmod"}
 _FUNCTION_LENGTH = 100  # operations that take as long to compile as one of those functions
 
 MAX_NUMBERS = 1_500  # read and written for one element
@@ -39,12 +40,12 @@ def is_light(graph: Graph) -> bool:
 @np.errstate(all="ignore")
 def unroll(graph: Graph) -> Line | None:
     """The straight line, or None if it would be too long."""
-    numbers, nodes = sum(x.size for x in graph.inputs + graph.outputs), len(graph.nodes)
+    numbers = sum(x.size for x in graph.inputs + graph.outputs)
     if numbers > MAX_NUMBERS or not is_light(graph):
         return None
     line = as_line([array.ravel().tolist() for array in graph.walk(as_scalars(graph.inputs), ScalarArrays().apply)])
     only_moves = numbers > max(MAX_MOVED, len(line.operations) / 2)
-    is_short = len(line.operations) <= MAX_OPERATIONS or is_scattered(line, nodes)
+    is_short = len(line.operations) <= MAX_OPERATIONS or is_scattered(line, len(graph.nodes))
     return line if is_short and not only_moves else None
 
 
@@ -54,7 +55,7 @@ def is_scattered(line: Line, nodes: int) -> bool:
     return len(line.operations) <= _SMALL_NODE * nodes and length <= MAX_SCATTERED
 
 
-def as_scalars(inputs: list[Traced]) -> list[np.ndarray]:
+def as_scalars(inputs: list[Node]) -> list[np.ndarray]:
     shared: dict[Any, Scalar] = {}
     return [
         np.array([Scalar("input", (), shared, (i, k)) for k in range(x.size)], dtype=object).reshape(x.shape)
@@ -78,11 +79,11 @@ class ScalarArrays(Arrays):
         super().__init__(np, object)
         self.calls_left = sys.maxsize
 
-    def apply(self, node: Traced, values: list[Any]) -> Any:
+    def apply(self, node: Node, values: list[Any]) -> Any:
         if node.op == "matmul":
             return self._matmul(*values)
         if node.op == "sum":
-            self._spend(np.count_nonzero(values[0]))
+            self._spend(int(np.count_nonzero(values[0])))
             return np.asarray(values[0].sum(node.detail), dtype=object)
         return np.asarray(super().apply(node, values), dtype=object)
 
@@ -90,21 +91,23 @@ class ScalarArrays(Arrays):
         return partial(self._each, op)
 
     def _each(self, op: str, *values: np.ndarray) -> np.ndarray:
-        function, joint = _ufunc(op, len(values)), np.broadcast(*values)
+        """An operation on each set of numbers. Where its arguments are zeros, the result is known without a call."""
+        function = _ufunc(op, len(values))
+        joint = np.broadcast(*values)
         if joint.size < _MASKED:
             self._spend(joint.size)
             return function(*values)
         nonzero = [value.astype(bool) for value in (values[1:] if op == "where" else values)]
         combine = np.logical_and if op in ("multiply", "logical_and") else np.logical_or
         live = np.broadcast_to(reduce(combine, nonzero), joint.shape)
-        self._spend(np.count_nonzero(live))
+        self._spend(int(np.count_nonzero(live)))
         return function(*values, where=live, out=np.full(joint.shape, operate(op, *[0.0] * len(values)), object))
 
     def _matmul(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         terms = (self._each("multiply", a[..., k : k + 1], b[..., k : k + 1, :]) for k in range(a.shape[-1]))
         return reduce(partial(self._each, "add"), terms) if a.shape[-1] else a @ b
 
-    def _spend(self, calls: Any) -> None:
+    def _spend(self, calls: int) -> None:
         self.calls_left -= calls
         if self.calls_left < 0:
             raise TooDense

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hatvee.expr.arrays import work
 from hatvee.expr.graph import Graph, ordered
+from hatvee.expr.nodes import CONDITIONS, Node, symbol, take
 from hatvee.expr.scalars import Line
-from hatvee.expr.traced import CONDITIONS, Traced, symbol, take
-from hatvee.expr.unrolling import (
+from hatvee.runtime.arrays import work
+from hatvee.runtime.unrolling import (
     MAX_MOVED,
     MAX_NUMBERS,
     MAX_WORK,
@@ -24,7 +24,8 @@ from hatvee.expr.unrolling import (
 )
 
 _FEW_NODES = 100  # a graph of fewer is not worth a cut
-_DENSE = 1024, 256, 64  # operations in a node before which a graph is cut, as long as the front comes out too long
+# The cut comes before nodes of more operations than this. If the front is too long, the next limit is tried.
+_DENSE = 1024, 256, 64
 _SHALLOW = 12  # nodes from the inputs; such a value is not worth passing through a kernel
 _SURVEYED = 30_000_000  # operations, before zeros are folded, after which the search for a cut stops
 
@@ -32,7 +33,7 @@ _SURVEYED = 30_000_000  # operations, before zeros are folded, after which the s
 class Cut(NamedTuple):
     """A graph in two. The `line` makes one array of these `inputs`, and the `rest` takes it as its last input."""
 
-    inputs: list[Traced]
+    inputs: list[Node]
     line: Line
     rest: Graph
 
@@ -48,7 +49,8 @@ def cut(graph: Graph) -> Cut | None:
 
     The line gives each distinct number once, since a wide Jacobian is mostly zeros.
     """
-    inputs, nodes = [x for x in graph.inputs if x.size <= MAX_NUMBERS], len(graph.nodes)
+    inputs = [x for x in graph.inputs if x.size <= MAX_NUMBERS]
+    nodes = len(graph.nodes)
     if nodes < _FEW_NODES or not inputs:
         return None
     found = _survey(graph, inputs)
@@ -70,24 +72,26 @@ def cut(graph: Graph) -> Cut | None:
     return None
 
 
-def _is_worth_storing(node: Traced, value: _Value) -> bool:
+def _is_worth_storing(node: Node, value: _Value) -> bool:
     """A kernel stores no mask, and a reshape may be one."""
     return value.depth > _SHALLOW and node.op not in CONDITIONS and node.op != "reshape"
 
 
-def _needs(ready: set[Traced], node: Traced) -> tuple[Traced, ...]:
+def _needs(ready: set[Node], node: Node) -> tuple[Node, ...]:
     return () if node in ready else node.args
 
 
 @np.errstate(all="ignore")
-def _survey(graph: Graph, inputs: list[Traced]) -> dict[Traced, _Value]:
+def _survey(graph: Graph, inputs: list[Node]) -> dict[Node, _Value]:
     """The nodes that follow from these inputs with no dense node on the way."""
     found = {x: _Value(array, 0, 1) for x, array in zip(inputs, as_scalars(inputs), strict=True)}
-    arrays, work_left = ScalarArrays(), _SURVEYED
+    arrays = ScalarArrays()
+    work_left = _SURVEYED
     for node in graph.nodes:
         if node.op == "step" or max(work(node), node.size) > MAX_WORK or not all(arg in found for arg in node.args):
             continue
-        if (work_left := work_left - work(node)) < 0:
+        work_left -= work(node)
+        if work_left < 0:
             break
         args = [found[arg] for arg in node.args]
         depth = max((arg.depth + 1 for arg in args if arg.depth), default=0)

@@ -12,17 +12,21 @@ from typing import Any
 import numpy as np
 
 from hatvee.errors import InputError
-from hatvee.expr.traced import Traced, broadcast
+from hatvee.expr import broadcast
+from hatvee.expr.nodes import Node
+from hatvee.expr.scalars import numpy_name
+from hatvee.expr.tables import Table
 
 
 class Arrays:
     """The graph's operations in an array library that follows NumPy. Call `graph.walk(values, arrays.apply)`."""
 
     def __init__(self, xp: ModuleType, dtype: Any):
-        self.xp, self.dtype = xp, dtype
-        self._operations: dict[Traced, Callable[..., Any]] = {}
+        self.xp = xp
+        self.dtype = dtype
+        self._operations: dict[Node, Callable[..., Any]] = {}
 
-    def apply(self, node: Traced, values: list[Any]) -> Any:
+    def apply(self, node: Node, values: list[Any]) -> Any:
         if node not in self._operations:
             self._operations[node] = self._operation(node)
         return self._operations[node](*values)
@@ -31,19 +35,26 @@ class Arrays:
         return self.xp.asarray(value, dtype=self.dtype)
 
     def elementwise(self, op: str) -> Callable[..., Any]:
-        function: Callable[..., Any] = getattr(self.xp, op)
+        function: Callable[..., Any] = getattr(self.xp, numpy_name(op))
         return function
 
     def pick(self, value: Any, index: np.ndarray) -> Any:
         return value.take(index, axis=-1)
 
-    def _operation(self, node: Traced) -> Callable[..., Any]:
-        op, detail = node.op, node.detail
+    def whole(self, value: Any) -> Any:
+        """Numbers as indices."""
+        return value.astype(int)
+
+    def _operation(self, node: Node) -> Callable[..., Any]:
+        op = node.op
+        detail = node.detail
         if op == "constant":
             constant = self.constant(detail)
             return lambda: constant
         if op == "take":
             return self._take(detail)
+        if isinstance(detail, Table):
+            return partial(self._read, detail)
         if op == "step":
             return partial(self._step, node)
         if op == "matmul":
@@ -57,7 +68,7 @@ class Arrays:
         if op == "broadcast":
             return lambda x: self.xp.broadcast_to(x, _lead(x, len(node.tail)) + node.tail)
         if op == "transpose" and detail == (-1, -2):
-            return lambda x: x.mT
+            return lambda x: x.swapaxes(-1, -2)
         if op == "transpose":
             return lambda x: self.xp.moveaxis(x, detail, tuple(range(-len(detail), 0)))
         return self.elementwise(op)
@@ -72,7 +83,15 @@ class Arrays:
 
         return take
 
-    def _step(self, node: Traced, *args: Any) -> Any:
+    def _read(self, table: Table, places: Any) -> Any:
+        values = table.values if self.xp is np else self.constant(table.values)  # NumPy converts only what it reads
+        if table.knots is None:
+            index = tuple(self.whole(places[..., axis]) for axis in range(table.axes))
+        else:
+            index = (self.xp.searchsorted(self.constant(table.knots), places, side="right"),)
+        return self.xp.asarray(values[index], dtype=self.dtype)
+
+    def _step(self, node: Node, *args: Any) -> Any:
         values = self._spread(args, node.ranks)
         shape = _lead(values[0], node.ranks[0]) + node.tail
         result = self.xp.asarray(node.detail(*values), dtype=self.dtype)
@@ -81,7 +100,7 @@ class Arrays:
             raise InputError(f"{name} returned shape {tuple(result.shape)}; for these arguments it must be {shape}")
         return result
 
-    def _spread(self, values: Sequence[Any], ranks: Any) -> list[Any]:
+    def _spread(self, values: Sequence[Any], ranks: Sequence[int]) -> list[Any]:
         """Broadcast the axes before each value's last `rank`."""
         leads = list(map(_lead, values, ranks))
         common = broadcast(leads)
@@ -95,7 +114,7 @@ def _lead(value: Any, rank: int) -> tuple[int, ...]:
     return tuple(value.shape[: value.ndim - rank])
 
 
-def work(node: Traced) -> int:
+def work(node: Node) -> int:
     """About how many operations on numbers a node takes for one element."""
     if node.op in ("constant", "reshape", "broadcast", "transpose", "take"):
         return node.size // 8

@@ -1,0 +1,178 @@
+"""Snapshots of functions and objects, which tell whether a trace that was made with them still holds.
+
+A snapshot is a hashable copy of all that running a function could read: its code, closure, defaults and globals, and
+the attributes and classes of the objects among them. Whatever cannot be read in full, such as a random generator, a
+file or a large array, has no snapshot, and code that uses it is traced every time.
+"""
+
+from __future__ import annotations
+
+import dis
+from collections.abc import Hashable, Iterable
+from enum import Enum
+from functools import lru_cache, partial
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from hatvee.runtime import Formula
+
+_MAX_BYTES = 2**16  # in an array; a larger one is slower to compare than to trace
+_MAX_OBJECTS = 200  # in one snapshot, likewise
+
+_VALUES = frozenset({type(None), bool, int, str, bytes, range, type(...)})
+
+# Modules whose functions depend on their arguments alone, apart from those in _IMPURE
+_PURE_MODULES = frozenset(
+    {"hatvee", "numpy", "math", "operator", "_operator", "builtins", "functools", "_functools", "itertools"}
+    | {"collections", "_collections", "dataclasses", "typing", "abc", "enum"}
+)
+_IMPURE = frozenset(
+    {"random", "sample", "read", "load", "loadtxt", "genfromtxt", "fromfile", "fromregex", "memmap", "datetime64"}
+    | {"open", "input", "print", "globals", "eval", "exec", "id", "__import__", "__globals__"}
+)
+_IGNORED_METHODS = frozenset({"__repr__", "__eq__", "__hash__", "__setattr__", "__delattr__"})
+
+
+class Unchanging:
+    """The base of hashable objects that always act the same in a trace, and so are their own snapshots."""
+
+    __slots__ = ()
+
+
+class _Unreadable(Exception):
+    pass
+
+
+def snapshot(value: object) -> Hashable | None:
+    """Equal snapshots mean that the value will act the same. None means that this cannot be known."""
+    try:
+        return (_Reader().read(value),)
+    except (_Unreadable, RecursionError):
+        return None
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.seen: dict[int, tuple[int, object]] = {}  # the order in which objects were met; it keeps them alive
+
+    def read(self, value: Any) -> Hashable:
+        kind = type(value)
+        if kind is float:
+            return value.hex()  # which tells 0.0 from -0.0, and makes NaN equal to itself
+        if kind in _VALUES:
+            return kind, value
+        if kind is ModuleType:
+            if not _is_pure(value.__name__):
+                raise _Unreadable
+            return value
+        if id(value) in self.seen:
+            return "again", self.seen[id(value)][0]
+        if len(self.seen) > _MAX_OBJECTS:
+            raise _Unreadable
+        self.seen[id(value)] = len(self.seen), value
+        if kind is FunctionType:
+            return self._function(value)
+        if kind is np.ndarray or isinstance(value, np.generic):
+            if value.nbytes > _MAX_BYTES or value.dtype.hasobject:
+                raise _Unreadable
+            return kind, value.dtype, value.shape, value.tobytes()
+        if isinstance(value, type):
+            return self._class(value)
+        if isinstance(value, Unchanging | Formula | Enum | np.dtype | np.ufunc):
+            return kind, value
+        return self._object(value)
+
+    def _each(self, values: Iterable[object]) -> tuple[Hashable, ...]:
+        return tuple([self.read(value) for value in values])
+
+    def _items(self, items: dict[Any, object]) -> Hashable:
+        if len(items) > _MAX_OBJECTS:
+            raise _Unreadable
+        return self._each(items), self._each(items.values())
+
+    def _function(self, function: FunctionType) -> Hashable:
+        code = function.__code__
+        try:
+            cells = self._each([cell.cell_contents for cell in function.__closure__ or ()])
+        except ValueError:  # a name that is not bound yet
+            raise _Unreadable from None
+        namespace = function.__globals__
+        if _is_pure(namespace.get("__name__")):
+            if code.co_name in _IMPURE:
+                raise _Unreadable
+            return code, cells
+        names = _global_names(code)
+        if names is None:
+            raise _Unreadable
+        found = self._each([namespace.get(name, ...) for name in names])
+        rest = [function.__defaults__, function.__kwdefaults__, function.__dict__ or None]
+        return code, cells, found, self._each(rest), repr(function.__annotations__) if cells else None
+
+    def _class(self, cls: type) -> Hashable:
+        members: list[Hashable] = [cls]
+        for base in cls.__mro__:
+            if _is_pure(base.__module__):
+                continue
+            for name, member in vars(base).items():
+                is_special = name.startswith("__") and name.endswith("__")
+                if name == "_abc_impl" or name in _IGNORED_METHODS or (is_special and type(member) is not FunctionType):
+                    continue
+                members.append((name, self.read(member)))
+        return tuple(members)
+
+    def _object(self, value: Any) -> Hashable:
+        kind = type(value)
+        if kind is dict:
+            return self._items(value)
+        if kind in (tuple, list, set, frozenset) and len(value) <= _MAX_OBJECTS:
+            return kind, self._each(value)
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            return self.read(kind), self._each(value)
+        if kind in _PARTS:
+            return kind, self._each([getattr(value, name) for name in _PARTS[kind]])
+        if kind is MemberDescriptorType or kind.__name__ == "_tuplegetter":  # these belong to their class
+            return None
+        if kind.__new__ is object.__new__:  # written in Python, so it has no state but its attributes
+            identity = value if kind.__eq__ is object.__eq__ and kind.__hash__ is not None else None
+            return identity, self.read(kind), self.read(object.__getstate__(value))
+        is_static = isinstance(getattr(value, "__self__", None), ModuleType | type | None)
+        is_function = callable(value) and is_static and getattr(value, "__name__", "random") not in _IMPURE
+        if is_function and _is_pure(getattr(value, "__module__", None) or "builtins"):
+            return value
+        raise _Unreadable
+
+
+# Built-in objects that consist of these attributes
+_PARTS: dict[type, tuple[str, ...]] = {
+    MethodType: ("__func__", "__self__"),
+    partial: ("func", "args", "keywords"),
+    property: ("fget", "fset"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    slice: ("start", "stop", "step"),
+    SimpleNamespace: ("__dict__",),
+}
+
+
+@lru_cache(maxsize=1024)
+def _is_pure(module: str | None) -> bool:
+    parts = str(module).split(".")
+    return parts[0] in _PURE_MODULES and "random" not in parts
+
+
+@lru_cache(maxsize=1024)
+def _global_names(code: CodeType) -> tuple[str, ...] | None:
+    """The globals that the code reads, also in its inner functions, or None if it may read from elsewhere too."""
+    instructions = list(dis.get_instructions(code))
+    if not _IMPURE.isdisjoint(code.co_names) or any(each.opname == "IMPORT_NAME" for each in instructions):
+        return None
+    names = [each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            inner = _global_names(constant)
+            if inner is None:
+                return None
+            names += inner
+    return tuple(dict.fromkeys(names))
