@@ -227,7 +227,7 @@ def test_information_against_eigenvalues(rng, size):
     spectrum = rng.uniform(0.5, 2, (count, 1, size))
     spectrum[:, 0, 0] = rng.choice([-1, 1], count) * 10 ** rng.uniform(-9, -2, count)
     scale = 10 ** rng.uniform(-5, 5, (count, size, 1))
-    W = (vectors * spectrum) @ vectors.mT * (scale * scale.mT)
+    W = (vectors * spectrum) @ vectors.swapaxes(1, 2) * (scale * scale.swapaxes(1, 2))
     positive = (W.diagonal(axis1=1, axis2=2) > 0).all(axis=1)  # no other scales to a unit diagonal
     W, scale = W[positive], scale[positive]
     original = W.copy()
@@ -242,7 +242,7 @@ def test_information_against_eigenvalues(rng, size):
     assert 0 < indefinite.sum() < (lowest(W) < 0).sum()
     assert lowest(cleaned[~indefinite]).min() > -1e-13
     assert_array_equal(cleaned[lowest(W) > 0], W[lowest(W) > 0])
-    assert np.abs((cleaned - W) / (scale * scale.mT)).max() < 2e-4
+    assert np.abs((cleaned - W) / (scale * scale.swapaxes(1, 2))).max() < 2e-4
 
 
 @pytest.mark.parametrize(

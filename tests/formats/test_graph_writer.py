@@ -69,7 +69,7 @@ def test_a_graph_built_in_python_reads_back_bit_for_bit(read, out, rng):
 
     ids = np.uint64(2**64 - 9001) + np.arange(9001, dtype=np.uint64)
     root = rng.normal(size=(9000, 6, 6))
-    edges = Records("EDGE_SE3:QUAT", np.column_stack([ids[1:], ids[:-1]]), poses(9000), root @ root.mT)
+    edges = Records("EDGE_SE3:QUAT", np.column_stack([ids[1:], ids[:-1]]), poses(9000), root @ root.swapaxes(1, 2))
     graph = GraphFile([edges], fixed=ids[-1:]).with_vertices(ids, poses(9001))
     write_graph(out, graph)
     back = read(out)
