@@ -13,7 +13,7 @@ import hatvee as hv
 from benchmarks.gtsam_graphs import ROTATION_FIRST
 from benchmarks.timing import Call, Disagreement, Row, Table, agree, best, compare, data
 from examples import bundle_adjustment, icp
-from hatvee import SE3, compiling
+from hatvee import SE2, SE3, compiling
 from hatvee.formats import read_bal
 
 CERES_COSTS = {"49-7776": 26688.5, "21-11315": 60757.3}
@@ -164,6 +164,30 @@ def small_problems():
     yield neighbours()
 
 
+def growing(n=2000):
+    """A map that was built pose by pose gets one more pose and edge, and one iteration."""
+    error = hv.jit(lambda Xi, Xj, Z: Xi.between(Xj) - Z)
+    step = SE2.exp([1.0, 0.0, 0.01])
+    X = hv.integrate(SE2.identity(), np.tile(step.log(), (n - 1, 1)), 1.0)
+    problem = hv.Problem()
+    poses = [problem.variable(pose) for pose in X]
+    problem.fix(poses[0])
+    edges = [(k - 1, k) for k in range(1, n)] + [(k - 20, k) for k in range(20, n, 4)]
+    for i, j in edges:
+        problem.add(error, poses[i], poses[j], X[i].between(X[j]) + 0.01 * rng.standard_normal(3), sigma=0.01)
+    solution = problem.solve()
+
+    def grow():
+        nonlocal solution
+        poses.append(problem.variable(solution[poses[-1]] @ step + [0.01, 0.01, 0.0]))
+        problem.add(error, poses[-2], poses[-1], step, sigma=0.01)
+        solution = problem.solve(solution, max_iterations=1)
+
+    seconds = np.median([Call(grow).once()[0] for _ in range(50)])
+    agree("the newest edge", solution[poses[-2]].between(solution[poses[-1]]).log(), step.log(), 1e-3)
+    yield Row(f"One more pose and edge beside {n:,}, and an iteration", seconds, "limit", 17e-3 / 3)
+
+
 def our_iteration(scene):
     """The mean seconds of the iterations after the first, and the cost after them."""
     problem, stamps = hv.Problem(), []
@@ -223,6 +247,7 @@ def icp_iteration():
 TABLES = [
     Table(residual_rows, least=10),
     Table(small_problems, least=1),
+    Table(growing, least=1, against="Against"),
     Table(bundle, least=2),
     Table(icp_iteration, least=1, against="Against"),
 ]

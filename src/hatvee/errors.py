@@ -1,9 +1,10 @@
 """The errors that hatvee raises. Each message names the thing, its value and the rule that it broke."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 
 class HatveeError(Exception):
@@ -71,7 +72,7 @@ def every(holds: np.ndarray | np.generic) -> bool:
     return 0 not in holds.tobytes("A")
 
 
-def first_index(wrong: Any) -> tuple[int, ...]:
+def first_index(wrong: ArrayLike) -> tuple[int, ...]:
     return tuple(np.argwhere(wrong)[0].tolist())
 
 
@@ -80,23 +81,23 @@ def place(index: Sequence[int], words: str = "at index") -> str:
     return f" {words} {index[0] if len(index) == 1 else tuple(index)}" if index else ""
 
 
-def shown(value: Any) -> str:
+def shown(value: ArrayLike) -> str:
     """An array on one line."""
     return " ".join(np.array2string(np.asarray(value), separator=", ", threshold=40, edgeitems=2).split())
 
 
-def require(holds: Any, values: Any, name: str, rule: str) -> None:
+def require(holds: object, values: ArrayLike, name: str, rule: str) -> None:
     """Refuse the first of a batch of values for which a rule does not hold. Only NumPy's can be looked at."""
     if isinstance(holds, np.ndarray | np.generic) and not every(holds):
         refuse(holds, values, name, rule)
 
 
-def refuse(holds: Any, values: Any, name: str, rule: str) -> NoReturn:
+def refuse(holds: ArrayLike, values: ArrayLike, name: str, rule: str) -> NoReturn:
     index = first_index(np.logical_not(holds))
     raise InputError(f"{name}{place(index)} is {shown(np.asarray(values)[index])}: {rule}")
 
 
-def require_finite(values: Any, rank: int, name: str) -> None:
+def require_finite(values: object, rank: int, name: str) -> None:
     """`rank` is the number of axes of one item."""
     if type(values) is np.ndarray and not every(np.isfinite(values)):
         refuse(np.isfinite(values).all(tuple(range(-rank, 0))), values, name, "every number must be finite")

@@ -9,6 +9,7 @@ from scipy.sparse.linalg import splu
 
 from hatvee.errors import InputError, LimitError
 from hatvee.sparse import Pattern, Structure
+from hatvee.sparse.analysis import Analysis
 from hatvee.sparse.graph import indices
 
 
@@ -162,6 +163,13 @@ def test_a_pattern_grows_and_plans_no_factor():
         grown.extended([], [everything[:0], [[0, n + 1]]])
     with pytest.raises(InputError, match="group 1 have 1 slots; it has 2"):
         grown.extended([], [everything[:0], [[0]]])
+
+
+def test_chosen_blocks_are_eliminated_last():
+    edges = np.concatenate([grid(20, 20), np.c_[np.full(300, 400), 401:701], [[0, 400]]])  # a mesh, and a hub's star
+    last = np.isin(np.arange(701), [5, 210, 650])
+    order = Analysis(Pattern(np.ones(701, int), [edges]), last).order
+    assert sorted(order) == list(range(701)) and sorted(order[-3:]) == [5, 210, 650]
 
 
 @pytest.mark.parametrize("edges", [grid(10, 10, 10), chain(30_000)], ids=len)

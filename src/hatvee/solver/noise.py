@@ -5,28 +5,31 @@ A root is a vector, for all rows or for each. It holds the diagonal of R, or els
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from hatvee import weights
 from hatvee.errors import InputError, first_index, place, shown
 from hatvee.expr import Shape
+from hatvee.groups import Array
 from hatvee.runtime import Formula, as_array
 from hatvee.uncertainty.matrices import UNROLLED, cholesky, whitener
 from hatvee.weights import NEGLIGIBLE, is_symmetric
 
 
-def whiten(root: Any, x: Any) -> Any:
+def whiten(root: Array, x: Array) -> Array:
     """R x, for a residual (m,) or a Jacobian (m, D)."""
     if len(root) > len(x):
         return as_matrix(root, len(x)) @ x
     return root * x if x.ndim == 1 else root[:, None] * x
 
 
-def as_matrix(root: Any, m: int) -> Any:
+def as_matrix(root: Array, m: int) -> Array:
+    """R itself, (..., m, m)."""
     if root.shape[-1] == m:
         return root[..., None] * np.eye(m)
     index = np.zeros((m, m), int)
@@ -34,11 +37,11 @@ def as_matrix(root: Any, m: int) -> Any:
     return np.triu(root[..., index])
 
 
-def _upper(R: Any) -> Any:
+def _upper(R: Array) -> Array:
     return R[..., *np.triu_indices(R.shape[-1])]
 
 
-def noise_root(term: str, batch: Shape, m: int, **options: Any) -> np.ndarray:
+def noise_root(term: str, batch: Shape, m: int, **options: ArrayLike | None) -> np.ndarray:
     """The root for `sigma`, `covariance` or `information`."""
     given = {name: value for name, value in options.items() if value is not None}
     if len(given) > 1:
@@ -46,28 +49,34 @@ def noise_root(term: str, batch: Shape, m: int, **options: Any) -> np.ndarray:
     name, value = given.popitem() if given else ("sigma", 1.0)
     what = f"the {name} of the term {term!r}"
     array = np.asarray(as_array(value, what), np.float64)
-    shape = (m,) if name == "sigma" else (m, m)
+    item_shape = (m,) if name == "sigma" else (m, m)
     if m == 1 and array.shape in ((), batch):
-        array = array.reshape(array.shape + shape)
-    if not _fits(array.shape, batch + shape) or (name != "sigma" and array.shape[-2:] != shape):
+        array = array.reshape(array.shape + item_shape)
+    if not _broadcasts_to(array.shape, batch + item_shape) or (name != "sigma" and array.shape[-2:] != item_shape):
         forms = f"be a number or have shape {(*batch, 1)}," if name == "sigma" else "have shape"
         raise InputError(
             f"{what} has shape {array.shape}; for residuals of length {m} in a batch of shape {batch}, "
-            f"it must {forms} {shape} or {batch + shape}"
+            f"it must {forms} {item_shape} or {batch + item_shape}"
         )
     if name == "sigma":
-        if not array.min(initial=1.0) > 0:
-            array = np.atleast_1d(array)
-            _refuse(what, array, ~(array > 0).all(-1), "it must be positive")
-        return np.divide(1, array, out=np.empty(array.shape[:-1] + shape))
+        return _sigma_root(what, array, m)
     if array.size and not any(array.strides[:-2]):  # one matrix that has been broadcast
         array = array[(0,) * (array.ndim - 2)]
-    return (_covariance_root if name == "covariance" else _information_root)(what, array)
+    return _covariance_root(what, array) if name == "covariance" else _information_root(what, array)
 
 
-def _fits(shape: Shape, whole: Shape) -> bool:
+def _broadcasts_to(shape: Shape, whole: Shape) -> bool:
+    if len(shape) > len(whole):
+        return False
     end = whole[len(whole) - len(shape) :]
-    return shape == end or (len(shape) <= len(whole) and all(a in (1, b) for a, b in zip(shape, end, strict=True)))
+    return shape == end or all(own in (1, wanted) for own, wanted in zip(shape, end, strict=True))
+
+
+def _sigma_root(what: str, sigma: np.ndarray, m: int) -> np.ndarray:
+    if not sigma.min(initial=1.0) > 0:
+        sigma = np.atleast_1d(sigma)
+        _refuse(what, sigma, ~(sigma > 0).all(-1), "it must be positive")
+    return np.divide(1, sigma, out=np.empty((*sigma.shape[:-1], m)))
 
 
 def _covariance_root(what: str, C: np.ndarray) -> np.ndarray:
@@ -98,47 +107,47 @@ def _check_rules(what: str, matrices: np.ndarray, doubtful: np.ndarray, rules: S
             _refuse(what, matrices, broken[..., k], rule)
 
 
-def _refuse(what: str, array: np.ndarray, wrong: Any, rule: str) -> NoReturn:
+def _refuse(what: str, array: np.ndarray, wrong: np.ndarray, rule: str) -> NoReturn:
     index = first_index(wrong)
     raise InputError(f"{what} is {shown(array[index])}{place(index, 'in row')}; {rule}")
 
 
-# The formulas, each for one matrix
+# The formulas, each for one matrix. They give an upper triangular R, and whether it is sound: RᵀR is what it should be.
 
 
 @cache
-def _root_formula(factorize: Any, m: int) -> Formula:
-    def root(A: Any) -> tuple[Any, Any]:
+def _root_formula(factorize: Callable[[Array], tuple[Array, Array]], m: int) -> Formula:
+    def root(A: Array) -> tuple[Array, Array]:
         R, sound = factorize(A)
         return _upper(R), sound
 
     return Formula(root, (m, m))
 
 
-def _scale(A: Any) -> Any:
-    root = np.sqrt(abs(np.diagonal(A)))
-    return np.outer(root, root)
-
-
-def semidefinite_root(W: Any) -> tuple[Any, Any]:
+def semidefinite_root(W: Array) -> tuple[Array, Array]:
     """Cholesky's method, with a zero row for a zero pivot. It is sound if what that leaves out is zero too."""
-    A, small, sound, rows = (W + W.T) / 2, NEGLIGIBLE * _scale(W), is_symmetric(W), []
+    scale = np.sqrt(abs(np.diagonal(W)))
+    negligible = NEGLIGIBLE * np.outer(scale, scale)
+    sound = is_symmetric(W)
+    rest = (W + W.T) / 2  # the Schur complement
+    rows = []
     for k in range(len(W)):
-        kept = A[0, 0] > small[k, k]
-        row = A[0] * np.where(kept, 1 / np.sqrt(A[0, 0]), 0.0)
-        sound = sound & (small[k, k] < np.inf) & (kept | np.all(abs(A[0]) <= small[k, k:]))
+        has_pivot = rest[0, 0] > negligible[k, k]
+        row_is_zero = np.all(abs(rest[0]) <= negligible[k, k:])
+        sound = sound & (negligible[k, k] < np.inf) & (has_pivot | row_is_zero)
+        row = rest[0] * np.where(has_pivot, 1 / np.sqrt(rest[0, 0]), 0.0)
         rows.append(np.concatenate([np.zeros(k), row]))
-        A = A[1:, 1:] - np.outer(row[1:], row[1:])
+        rest = rest[1:, 1:] - np.outer(row[1:], row[1:])
     return np.stack(rows), sound
 
 
-def _inverse_root(C: Any) -> tuple[Any, Any]:
+def _inverse_root(C: Array) -> tuple[Array, Array]:
     """The whitener is lower triangular. That of the matrix in reverse order gives an upper one."""
     R = np.flip(whitener(np.flip((C + C.T) / 2)))
     pivots = 1 / np.diagonal(R) ** 2
     return R, is_symmetric(C) & np.all((pivots > NEGLIGIBLE * np.diagonal(C)) & (pivots < np.inf))
 
 
-def _definite_root(W: Any) -> tuple[Any, Any]:
+def _definite_root(W: Array) -> tuple[Array, Array]:
     R = cholesky((W + W.T) / 2).T
     return R, is_symmetric(W) & np.all(np.diagonal(R) ** 2 > NEGLIGIBLE * np.diagonal(W))

@@ -22,7 +22,7 @@ from hatvee.solver.space import Retraction, Space, Values, overwritten
 from hatvee.solver.store import Store
 from hatvee.solver.system import Point, System
 from hatvee.solver.terms import Term, bind
-from hatvee.solver.variables import Declaration, Variable, read_value
+from hatvee.solver.variables import Declaration, Variable, is_list_of_handles, read_value
 from hatvee.sparse import Structure
 from hatvee.uncertainty import Gaussian
 
@@ -55,7 +55,7 @@ class Problem:
     @overload
     def variable(self, initial: Any, name: str | None = None, scalar: bool = False) -> Variable[Any]: ...
     def variable(self, initial: Any, name: str | None = None, scalar: bool = False) -> Variable[Any]:
-        """Declare unknowns by their starting values: elements of a manifold, plain vectors, or a number.
+        """Declare variables by their starting values: elements of a manifold, plain vectors, or a number.
 
         An array's last axis is the vector and the rest is batch. With `scalar`, all its axes are batch.
         """
@@ -84,7 +84,15 @@ class Problem:
         if not callable(residual):
             raise InputError(f"the residual is {residual!r:.80}; it must be a function")
         name = str(getattr(residual, "__name__", type(residual).__name__) if name is None else name)
-        bound = bind(name, residual, args, loss, sigma=sigma, covariance=covariance, information=information)
+        try:
+            bound = bind(name, residual, args, loss, sigma=sigma, covariance=covariance, information=information)
+        except (AttributeError, TypeError, InputError) as error:
+            if any(map(is_list_of_handles, args)):
+                raise InputError(
+                    f"the term {name!r} got a list of variables, which its function receives whole, as a tuple; "
+                    f"for one row each, pass hv.Variable.stack(variables). As it is: {error}"
+                ) from error
+            raise
         self._built = None
         self._store.add(bound)
         return bound.term
@@ -162,12 +170,12 @@ class Problem:
     def structure(self) -> Structure:
         """The sparse structure of the normal equations. It is analysed once, until the problem changes.
 
-        It has one group for each run of terms with equal residual functions, kinds of noise and losses.
+        It has one group for each set of terms with equal residual functions, kinds of noise and losses.
         """
         return self._system().structure
 
     def blocks(self, variable: Variable) -> np.ndarray:
-        """Each unknown's block in `structure`, or -1 if it is wholly fixed."""
+        """Each variable's block in `structure`, or -1 if it is wholly fixed."""
         return self._system().space.blocks_of(variable)
 
     def __repr__(self) -> str:

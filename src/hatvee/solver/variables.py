@@ -198,6 +198,10 @@ def _check_stackable(parts: Sequence[Variable]) -> None:
             )
 
 
+def is_list_of_handles(value: object) -> bool:
+    return isinstance(value, list) and any(isinstance(item, Variable) for item in value)
+
+
 class OutOfRange(InputError, IndexError):
     """A handle got an index that it cannot take."""
 
@@ -219,8 +223,7 @@ def is_declared(variable: object, declared: Mapping[bytes, Placed]) -> bool:
 def places_of(variable: Variable, declared: Mapping[bytes, Placed]) -> np.ndarray:
     """The place of each variable of a handle. `declared` holds a problem's declarations, by key."""
     if not is_declared(variable, declared):
-        several = isinstance(variable, list | tuple) and any(isinstance(item, Variable) for item in variable)
-        advice = "; join several with hv.Variable.stack" if several else ""
+        advice = "; join several with hv.Variable.stack" if is_list_of_handles(variable) else ""
         raise InputError(f"{variable!r:.80} is not a variable of this problem{advice}")
     firsts = [declared[declaration.key].first for declaration in variable.declarations]
     if variable.sources is not None:
