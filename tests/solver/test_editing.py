@@ -90,7 +90,7 @@ def test_stacked_handles_index_and_serve_as_one(rng):
     poses = hv.Variable.stack([first, *rest[::-1]])
     problem.add(between, poses[:-1], poses[1:], X[:-1].between(X[1:]))
     problem.fix(poses[0])
-    solution = problem.solve(initial={poses[1:]: X[1:] + 0.1})
+    solution = problem.solve(initial={poses[1:]: X[1:] + np.full(3, 0.1)})
     assert solution[poses].approx_equal(X, 1e-9).all() and solution[rest[0]].approx_equal(X[4], 1e-9)
     pairs = pickle.loads(pickle.dumps(hv.Variable.stack([poses[:2], rest[:2]])))
     assert np.array_equal(solution.covariance(pairs)[:, 1], solution.covariance(rest[[3, 1]]))
