@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench docs
+.PHONY: demo test bench docs platforms
 
 demo: .venv/plain
 	mkdir -p build
@@ -19,6 +19,9 @@ bench: .venv/bench
 
 docs: .venv/docs
 	$(BIN)/mkdocs build --strict
+
+platforms: .venv/plain
+	PYTHON=$(BIN)/python tests/platforms/emulate.sh
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

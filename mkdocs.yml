@@ -21,13 +21,17 @@ nav:
       - Operations: operations.md
       - Conventions: conventions.md
       - From other libraries: other-libraries.md
-      - Files: files.md
+      - Trajectory and IMU files: files.md
+      - Graph files: graph-files.md
+      - Storing results: storage.md
+      - Platforms: platforms.md
       - Accuracy: accuracy.md
       - Speed: speed.md
       - Limits and rivals: limits.md
       - Reference: reference.md
   - Inside:
       - Architecture: architecture.md
+      - How a solve descends and stops: solver.md
       - The sparse solver: sparse.md
 
 exclude_docs: |

@@ -11,7 +11,7 @@ from benchmarks.timing import ROOT
 from hatvee import threads
 
 PAGE, CHART = ROOT / "docs/speed.md", ROOT / "docs/images/speed.png"
-PACKAGES = "hatvee numpy scipy numba llvmlite gtsam g2opy numpy-quaternion jax jaxlie torch pypose pymanopt evo"
+PACKAGES = "hatvee numpy scipy llvmlite gtsam g2opy numpy-quaternion jax jaxlie torch pypose pymanopt evo"
 UNITS = {"s": {"s": 1, "ms": 1e-3, "µs": 1e-6, "ns": 1e-9}, "B": {"GB": 1e9, "MB": 1e6}}
 
 

@@ -1,4 +1,4 @@
-from .calculus import Matrix, Scalar, Vector, jacobian, jit, primitive, value_and_jacobian
+from .calculus import Matrix, Scalar, Vector, jacobian, jit, lookup, primitive, value_and_jacobian
 from .errors import HatveeError, InputError, LimitError, SingularError, TraceError
 from .fusion import fuse
 from .groups import SE, SE2, SE3, SE23, SO, SO2, SO3, Group, Manifold, Product, Rn, Sim3, Sphere, series
@@ -73,6 +73,7 @@ __all__ = [
     "interpolate",
     "jacobian",
     "jit",
+    "lookup",
     "mean",
     "minimize",
     "predict",
