@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import sys
-from pathlib import Path
 
 import numpy as np
 
 from hatvee.errors import LimitError
 
 UNCHECKED = 16 << 20  # bytes; asking the system would cost more than such an allocation does
+_CONTAINER_LIMIT = "/sys/fs/cgroup/memory.max"
 
 
 def require(needed: float, what: str) -> None:
@@ -51,12 +51,17 @@ def available() -> int:
         for limit, used in (resource.RLIMIT_AS, "VmSize:"), (resource.RLIMIT_DATA, "VmData:"):
             if (cap := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
                 room.append(cap - 1024 * _field("/proc/self/status", used))
-        container = Path("/sys/fs/cgroup/memory.max")
-        if container.exists() and (text := container.read_text().strip()) != "max":
-            room.append(int(text) - _field("/sys/fs/cgroup/memory.stat", "anon"))
+        if os.path.exists(_CONTAINER_LIMIT) and (limit_text := _words(_CONTAINER_LIMIT)[0]) != b"max":
+            room.append(int(limit_text) - _field("/sys/fs/cgroup/memory.stat", "anon"))
     return max(min(room), 0)
 
 
 def _field(path: str, name: str) -> int:
-    words = Path(path).read_bytes().split()
+    """The number that follows a name in one of the system's files."""
+    words = _words(path)
     return int(words[words.index(name.encode()) + 1])
+
+
+def _words(path: str) -> list[bytes]:
+    with open(path, "rb") as file:
+        return file.read().split()

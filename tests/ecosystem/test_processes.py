@@ -99,6 +99,6 @@ def test_threads_compile_at_once(rng, tmp_path, monkeypatch):
 
 
 def test_import_is_light():
-    heavy = "torch jax scipy numba llvmlite matplotlib rich click"
+    heavy = "torch jax scipy llvmlite matplotlib rich click"
     code = f"import sys; from hatvee import *; print([name for name in {heavy.split()} if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

@@ -12,7 +12,8 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 import hatvee as hv
-from hatvee import SE3, SO3
+from hatvee import SE3, SO3, compiling
+from hatvee.groups.access import formulas_of
 from hatvee.native import ir
 from hatvee.native.lines import Signature
 from hatvee.native.lines.branches import branches
@@ -59,6 +60,13 @@ def test_logarithm(dtype, rng):
     np.testing.assert_array_equal(special, [0, -np.inf, -np.inf, np.nan, np.inf, np.nan, np.nan])
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_users_products_are_rounded_as_in_numpy(dtype, rng):
+    a = rng.normal(size=(1000, 1)).astype(dtype)
+    np.testing.assert_array_equal(hv.jit(lambda a, b: np.sqrt(a * a - b * b))(a, a), 0)
+    np.testing.assert_array_equal(hv.jit(lambda a, square: a * a - square)(a, a * a), 0)
+
+
 def test_a_branch_is_skipped_only_if_no_lane_takes_it(rng):
     def piecewise(x):
         root = np.sqrt(abs(x))
@@ -80,7 +88,7 @@ def test_the_loop_for_long_batches_gives_the_same_digits(G, dtype, rng):
     tau = (rng.normal(size=(2, 1001, G.dof)) * 10 ** rng.uniform(-3, 0.5, (2, 1001, 1))).astype(dtype)
     X, Y = G.exp(tau).params
     for name, args in {"exp": [tau[0]], "log": [X], "compose": [X, Y], "minus_right": [X, Y]}.items():
-        formula = getattr(G._run, name)
+        formula = getattr(formulas_of(G), name)
         short = formula(*args)
         repeats = 2 * formula.program.kernels[np.dtype(dtype)].rows_per_thread // len(X) + 1
         long = formula(*(np.tile(x, (repeats, 1)) for x in args))
@@ -179,6 +187,7 @@ def test_nothing_outside_a_buffer_is_touched(dtype, rng):
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(start + guard * page), page, 0) == 0
     source, target = (np.frombuffer(memory, dtype, page // dtype().itemsize, k * page) for k in (1, 3))
     source[:] = rng.normal(size=source.size)
+    Loop = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_void_p)
     for size in (1, 2, 3, 7):
         double = Formula(lambda v: 2 * v, (size,))
         for rows in range(1, 35):
@@ -187,7 +196,7 @@ def test_nothing_outside_a_buffer_is_touched(dtype, rng):
                 np.testing.assert_array_equal(double(given), 2 * given)
                 Table, target[:] = ctypes.c_int64 * 2, 0
                 addresses, stride = Table(given.ctypes.data, target[edge].ctypes.data), size * given.itemsize
-                double.program.kernels[np.dtype(dtype)]._loop(0, rows, addresses, Table(stride, stride))
+                Loop(double.program.kernels[np.dtype(dtype)].address)(0, rows, addresses, Table(stride, stride))
                 np.testing.assert_array_equal(target[edge], 2 * source[edge])
                 assert np.count_nonzero(target) == rows * size
 
@@ -226,10 +235,12 @@ def test_an_argument_may_have_no_numbers():
     np.testing.assert_array_equal(Formula(lambda a, b: 2 * a, (2,), (0, 4))(np.ones(2), np.ones((0, 4))), [2, 2])
 
 
-def test_an_empty_batch_does_not_compile_the_long_loop():
-    double = Formula(lambda v: 2 * v, (3,))
-    assert double(np.ones((0, 3))).shape == (0, 3)
-    assert "_long_loop" not in vars(double.program.kernels[np.dtype(float)])
+def test_an_empty_batch_does_not_compile_the_long_loop(monkeypatch):
+    scaled = Formula(lambda v: 2.0625 * v, (3,))
+    scaled(np.ones(3))
+    monkeypatch.setenv("HATVEE_CACHE", os.devnull)
+    monkeypatch.setattr(compiling, "listeners", [lambda: pytest.fail("it compiled again")])
+    assert scaled(np.ones((0, 3))).shape == (0, 3)
 
 
 def test_batches_of_different_lengths_are_refused():
@@ -304,7 +315,9 @@ def test_the_code_assembles_for_arm():
     except RuntimeError:
         pytest.skip("this build of LLVM has no Arm target")
     signature = Signature(((7,),), ((6,),), np.dtype(float), ())
-    module = llvm.parse_assembly(ir.module([loop(SE3._run.log.program.line, signature, 32), entry(signature, 1000)]))
+    module = llvm.parse_assembly(
+        ir.module([loop(formulas_of(SE3).log.program.line, signature, 32), entry(signature, 1000)])
+    )
     assert "fmla" in target.create_target_machine().emit_assembly(module)
 
 
@@ -322,3 +335,14 @@ def test_a_broadcast_over_several_axes_gives_the_bits_of_its_copy(shapes, dtype,
     tau[..., -1, 2] = np.nan
     with pytest.raises(hv.InputError, match="finite"):
         X + tau
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_remainder_is_exact(dtype, rng):
+    a, b = (rng.normal(size=(2, 20000)) * 10 ** rng.uniform(-12, 12, (2, 20000))).astype(dtype)
+    a[::2] = b[::2] * rng.integers(-1000, 1000, 10000).astype(dtype)  # within rounding of a whole multiple
+    special = np.array([0.0, -0.0, 0.1, -3.0, 1e30, np.inf, -np.inf, np.nan], dtype)
+    remainder = Formula(np.fmod, (), ())
+    with np.errstate(invalid="ignore"):
+        for x, y in (a, b), (special[:, None], special):
+            np.testing.assert_array_equal(remainder(x, y), np.fmod(x, y))

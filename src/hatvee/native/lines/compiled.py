@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from hatvee import threads
+from hatvee.expr import Shape
 from hatvee.expr.scalars import Line
 from hatvee.lazy import lazy
 from hatvee.native import abi, ir, machine
@@ -21,7 +22,7 @@ from hatvee.native.lines.branches import SLOW
 from hatvee.native.lines.entry import entry
 from hatvee.native.lines.grid import Grid
 from hatvee.native.lines.loop import loop
-from hatvee.native.lines.signature import Shape, Signature
+from hatvee.native.lines.signature import Signature
 
 _THREAD_WORK = 4_000_000  # operations that repay waking a thread: about 0.1 ms
 _MOVE_WORK = 4  # operations that loading or storing a number is worth

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from hatvee.expr import Shape
 from hatvee.native.abi import address
 from hatvee.native.kernels import Pointer, kernel
 from hatvee.native.kernels.basics import at, run_loop
-from hatvee.native.lines.signature import Shape
 
 _LONG = 128  # of axes at least so long, the last is taken, which goes through memory in order
 _RUNS_PER_PART = 8  # with fewer, the parts share each run instead

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-Shape = tuple[int, ...]
+from hatvee.expr import Shape
 
 
 class Signature(NamedTuple):
