@@ -123,3 +123,12 @@ def test_a_cost_far_above_the_stated_noise_is_noted():
 def test_the_command_names_robust(tmp_path):
     simulate(400, outliers=0.1).graph().write(tmp_path / "in.g2o")
     assert "--robust" in CliRunner().invoke(main, ["solve", str(tmp_path / "in.g2o")]).output
+
+
+def test_false_closures_do_not_replace_odometry_that_is_not_marked_as_trusted():
+    run = simulate(500, outliers=0.6, translation_noise=0.02, rotation_noise=0.002, seed=2)
+    distances = np.linalg.norm(run.truth[run.i].between(run.truth[run.j]).translation, axis=1)
+    true = np.random.default_rng(2).choice(np.arange(499, len(run.i) - run.false), 2, replace=False)
+    edges, graph = np.r_[0:499, true, np.flatnonzero(distances > 4)[:25]], hv.PoseGraph(SE2)
+    graph.add_edges(run.i[edges], run.j[edges], run.Z[edges], sigma=run.sigma)
+    assert graph.solve(robust=True).outliers.tolist() == list(range(501, 526))

@@ -100,10 +100,14 @@ class _Search:
             if not (outnumbered or (rejected & self._between_pieces(confirmed)).any()):
                 break
             other = self._grow(self._seed(confirmed), scale, postponed=best.unconfirmed)
-            if other.kept.sum() <= best.kept.sum():
+            if self._support(other.kept) <= self._support(best.kept):
                 break
             best = other
         return best
+
+    def _support(self, kept: np.ndarray) -> int:
+        """The number of edges, with odometry counted twice. Or else any false closure could take the place of one."""
+        return int(np.count_nonzero(kept) + np.count_nonzero(kept & self.odometry))
 
     def _grow(self, seed: _Seed, scale: NoiseScale, postponed: np.ndarray) -> _Consensus:
         """Admit the plausible edges, best first, and at last the tolerable and the `postponed` ones."""
