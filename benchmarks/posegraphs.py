@@ -25,7 +25,9 @@ def ours(name, objective, certify=False):
         return result.cost
 
     return Call(
-        lambda graph: graph.solve(certify=certify), checked_cost, lambda: hv.PoseGraph.read(path(name), objective)
+        lambda graph: graph.solve(certify=certify),
+        checked_cost,
+        lambda: hv.PoseGraph.read(path(name), objective=objective),
     )
 
 
@@ -217,7 +219,7 @@ def own_residual():
 
 def marginals():
     graph, _ = gtsam_graphs.read(path("sphere2500"), 3)
-    solve, values = hv.PoseGraph.read(path("sphere2500"), "log").solve, gtsam.Values()
+    solve, values = hv.PoseGraph.read(path("sphere2500"), objective="log").solve, gtsam.Values()
     for key, matrix in enumerate(solve().poses.as_matrix()):
         values.insert(key, gtsam.Pose3(matrix))
 

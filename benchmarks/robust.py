@@ -27,7 +27,9 @@ def outliers():
         clean = len(graphs.records(graphs.path(name)).edges[0])  # the false closures are appended to the clean file
         kinds = np.arange(clean, len(i)), closures[closures < clean]
 
-        ours = Call(lambda graph: graph.solve(robust=True).outliers, setup=partial(hv.PoseGraph.read, path, "log"))
+        ours = Call(
+            lambda graph: graph.solve(robust=True).outliers, setup=partial(hv.PoseGraph.read, path, objective="log")
+        )
         rejected = ours.once()[1]
         false, true = (np.isin(kind, rejected).mean() for kind in kinds)
         if false < 0.98 or true > 0.01:
