@@ -1,5 +1,8 @@
 """Readers, writers and trajectory errors on public files. What is written is read back to be compared."""
 
+import json
+import re
+import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -12,6 +15,7 @@ from evo.tools import file_interface as evo
 
 import hatvee as hv
 from benchmarks import graphs
+from benchmarks.startup import output
 from benchmarks.timing import Call, Table, compare, data
 from hatvee.formats import read_bal, write_bal
 
@@ -52,13 +56,9 @@ def bal_files(name, out):
     )
 
 
-def trajectory_files(name, format, read, write, out, rows=None):
+def trajectory_files(name, format, read, write, out):
     path = data(f"trajectories/{name}")
-    if rows:
-        lines = [line for line in Path(path).read_text().splitlines(keepends=True) if not line.startswith("#")]
-        name, path = f"{rows} rows of {name}", f"{out}.short"
-        Path(path).write_text("".join(lines[:rows]))
-    ours = Call(partial(hv.Trajectory.read, path, format), lambda trajectory: trajectory.poses.translation)
+    ours = Call(partial(hv.Trajectory.read, path), lambda trajectory: trajectory.poses.translation)
     theirs = Call(partial(read, path), lambda trajectory: trajectory.positions_xyz)
     yield compare(f"read {name}", ours, {"evo": theirs})
     if write:
@@ -98,11 +98,10 @@ def reading_and_writing():
         yield from bal_files("49-7776", out)
         tum = "tum", evo.read_tum_trajectory_file, evo.write_tum_trajectory_file, out
         yield from trajectory_files("fr2_desk_ORB_kf_mono.txt", *tum)
-        for rows in None, 30:
-            yield from trajectory_files("fr2_desk_groundtruth.txt", *tum, rows)
-            yield from trajectory_files(
-                "KITTI_00_gt.txt", "kitti", evo.read_kitti_poses_file, evo.write_kitti_poses_file, out, rows
-            )
+        yield from trajectory_files("fr2_desk_groundtruth.txt", *tum)
+        yield from trajectory_files(
+            "KITTI_00_gt.txt", "kitti", evo.read_kitti_poses_file, evo.write_kitti_poses_file, out
+        )
         yield from trajectory_files("V102_groundtruth.csv", "euroc", evo.read_euroc_csv_trajectory, None, out)
     path = data("imu/euroc_V102_imu0.csv")
     peers = {"NumPy loadtxt": Call(partial(np.loadtxt, path, delimiter=","), lambda table: table[:, 1:4])}
@@ -111,4 +110,27 @@ def reading_and_writing():
     yield from trajectory_errors("freiburg1_xyz", "freiburg1_xyz-rgbdslam.txt", "freiburg1_xyz-groundtruth.txt")
 
 
-TABLES = [Table(reading_and_writing, least=1)]
+def comparing():
+    """`hatvee compare` against `evo_ape`, as whole processes. Only evo is told the format."""
+    ours, theirs = (Path(sys.executable).with_name(name) for name in ("hatvee", "evo_ape"))
+    pairs = {
+        "freiburg1_xyz": ("tum", "rigid", "freiburg1_xyz-groundtruth.txt", "freiburg1_xyz-rgbdslam.txt"),
+        "fr2_desk, with scale": ("tum", "scale", "fr2_desk_groundtruth.txt", "fr2_desk_ORB_kf_mono.txt"),
+        "KITTI 00": ("kitti", "rigid", "KITTI_00_gt.txt", "KITTI_00_ORB.txt"),
+        "EuRoC V102": ("euroc", "rigid", "V102_groundtruth.csv", "V102.txt"),
+    }
+    with tempfile.TemporaryDirectory() as home:  # evo keeps its settings there
+        for name, (format, align, *files) in pairs.items():
+            paths = [data(f"trajectories/{file}") for file in files]
+            command = Call(
+                partial(output, ours, "compare", *paths, "--align", align, "--json"),
+                lambda text: round(json.loads(text)["estimates"][0]["translation"]["rmse"], 6),
+            )
+            evo_ape = Call(
+                partial(output, theirs, format, *paths, "-as" if align == "scale" else "-a", HOME=home),
+                lambda text: float(re.search(r"rmse\s+(\S+)", text)[1]),
+            )
+            yield compare(name, command, {"evo_ape": evo_ape})
+
+
+TABLES = [Table(reading_and_writing, least=1), Table(comparing, least=3)]

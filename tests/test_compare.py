@@ -179,3 +179,9 @@ def test_sigterm_leaves_no_file():
     before = sorted(os.listdir())
     assert subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING]).returncode == 128 + signal.SIGTERM
     assert sorted(os.listdir()) == before
+
+
+def test_comparing_tables_loads_neither_the_compiler_nor_the_solver():
+    command = [sys.executable, "-X", "importtime", *COMMAND[1:], "compare", "truth.csv", "high.txt"]
+    imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "numpy" in imported and not [name for name in ("llvmlite", "scipy", "hatvee.solver") if name in imported]

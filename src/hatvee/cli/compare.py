@@ -16,6 +16,7 @@ from hatvee.formats import inert, refusal
 from hatvee.formats.units import TIME
 from hatvee.motion.evaluation import PoseErrors, Summary, Unit, unit_name
 from hatvee.motion.trajectory import Trajectory
+from hatvee.runtime import uncompiled
 
 ALIGNMENTS = {
     "rigid": "after the best rigid alignment",
@@ -109,7 +110,7 @@ def compare(
     Each is a table (TUM, KITTI, EuRoC, or any with a header), a solved pose graph, or a ROS bag. A bag's topic follows
     a colon: run.bag:/odom, or run.bag:/tf:map.base_link. The exit status is 0, or 2 for bad input.
     """
-    with reporting.errors_as_messages():
+    with reporting.errors_as_messages(), uncompiled():
         if plot is not None:
             reporting.check_picture(plot, [split_topic(source)[0] for source in (reference, *estimates)])
         with reporting.progress() as show:

@@ -6,15 +6,11 @@ Times are the stamps in the messages' headers, not the times at which the messag
 from __future__ import annotations
 
 import os
-import shutil
-import tempfile
 from array import array
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from operator import attrgetter
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -113,8 +109,7 @@ def read_bag_imu(path: FilePath, topic: str | None = None, progress: Progress | 
 # The bag
 
 
-@dataclass
-class _Bag:
+class _Bag(NamedTuple):
     path: FilePath
     reader: AnyReader
     progress: Progress | None
@@ -154,6 +149,11 @@ class _Bag:
 
 @contextmanager
 def _open_bag(path: FilePath, progress: Progress | None) -> Iterator[_Bag]:
+    # Every read of a table asks `is_bag`, and should not wait for these.
+    import shutil
+    import tempfile
+    from pathlib import Path
+
     try:
         from rosbags.highlevel import AnyReader
         from rosbags.typesys import Stores, get_typestore
@@ -190,12 +190,12 @@ def _listed(names: list[str]) -> str:
 # Messages to arrays
 
 
-@dataclass
 class _Rows:
     """The stamps and numbers of messages, packed as they are read."""
 
-    stamps: array[int] = field(default_factory=lambda: array("q"))
-    numbers: array[float] = field(default_factory=lambda: array("d"))
+    def __init__(self) -> None:
+        self.stamps = array("q")
+        self.numbers = array("d")
 
     def add(self, message: Message, numbers: tuple[float, ...]) -> None:
         stamp = message.header.stamp

@@ -33,18 +33,26 @@ UNITS = {
 
 # The words for each vector, under the start of its short names. The axis may stand before the word or after it.
 VECTOR_WORDS = {
-    "position": "|p|t|pos|position|trans|translation|point|location",
-    "q": "q|quat|quaternion|ori|orientation|rot|rotation",
-    "v": "v|vel|velocity",
-    "bg": "bg|bw|gyrobias|biasgyro",
-    "ba": "ba|accbias|accelbias|biasacc|biasaccel",
-    "g": "g|w|gyr|gyro|gyroscope|omega|angvel|angularvelocity|angularrate",
-    "a": "a|acc|accel|acceleration|accelerometer|linacc|linearacceleration",
+    "": "p t pos position trans translation point location",
+    "q": "q quat quaternion ori orientation rot rotation",
+    "v": "v vel velocity",
+    "bg": "bg bw gyrobias biasgyro",
+    "ba": "ba accbias accelbias biasacc biasaccel",
+    "g": "g w gyr gyro gyroscope omega angvel angularvelocity angularrate",
+    "a": "a acc accel acceleration accelerometer linacc linearacceleration",
 }
-VECTOR = re.compile("|".join(f"(?P<{start}>{words})" for start, words in VECTOR_WORDS.items()))
-OTHER_NAMES = {
+NAMES = {
+    **{axis: axis for axis in POSITION},
+    **{
+        spelling: start + axis
+        for start, words in VECTOR_WORDS.items()
+        for word in words.split()
+        for axis in ("wxyz" if start == "q" else "xyz")
+        for spelling in (word + axis, axis + word)
+    },
     **{name: name for name in MATRIX + EULER},
-    **{"theta": "yaw", "lat": "latitude", "latitude": "latitude"},
+    **{"phi": "roll", "theta": "yaw", "psi": "yaw"},  # with psi, theta is no yaw, and neither counts
+    **{"lat": "latitude", "latitude": "latitude"},
     **{"easting": "x", "northing": "y", "east": "x", "north": "y", "up": "z"},
     **{"q0": "qw", "q1": "qx", "q2": "qy", "q3": "qz"},
 }
@@ -124,8 +132,10 @@ def _splits(line: str) -> list[list[str]]:
 
 def _header(labels: list[str], width: int) -> Header:
     quantities = [_quantity(label) for label in labels]
-    while len(labels) > width and labels[0] and quantities[0][0] is None and any(labels[width:]):
-        labels, quantities = labels[1:], quantities[1:]  # the words of a sentence that leads up to the names
+    known = [place for place, (name, _) in enumerate(quantities) if name]
+    if len(known) == width:  # any other words are those of a sentence around the names
+        labels = [labels[place] for place in known]
+        quantities = [quantities[place] for place in known]
     found = [(name, Column(place, unit, labels[place])) for place, (name, unit) in enumerate(quantities) if name]
 
     # A name that stands twice says nothing, and nor do q1, q2 and q3 unless there is a q0.
@@ -172,6 +182,8 @@ def _quantity(label: str) -> tuple[str | None, str]:
     >>> _quantity("Gyroscope X (deg/s)"), _quantity("pos_z_mm"), _quantity("Pr11")
     (('gx', 'deg/s'), ('z', 'mm'), (None, ''))
     """
+    if label in NAMES:
+        return NAMES[label], ""
     if len(label) > MAX_LABEL:
         return None, ""
     if brackets := BRACKETS.search(label):
@@ -191,15 +203,7 @@ def _quantity(label: str) -> tuple[str | None, str]:
 
 def _short_name(label: str) -> str | None:
     letters = MESSAGE_PATH.sub("", _letters(FRAMES.sub("_", label)))
-    if letters in OTHER_NAMES:
-        return OTHER_NAMES[letters]
-    if TIME.fullmatch(letters):
-        return "t"
-    for word, axis in (letters[:-1], letters[-1:]), (letters[1:], letters[:1]):
-        vector = VECTOR.fullmatch(word)
-        if vector and (axis in POSITION or (axis == "w" and vector.lastgroup == "q")):
-            return axis if vector.lastgroup == "position" else f"{vector.lastgroup}{axis}"
-    return None
+    return "t" if TIME.fullmatch(letters) else NAMES.get(letters)
 
 
 def _letters(label: str) -> str:

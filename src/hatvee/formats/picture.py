@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+import os
 from typing import TYPE_CHECKING
 
 from hatvee.formats.atomic import atomic_write
@@ -16,7 +16,7 @@ FORMATS = "png", "svg", "pdf", "eps", "jpg", "jpeg", "tif", "tiff", "webp"  # th
 
 def picture_format(path: FilePath) -> str:
     """The format that a picture's name asks for."""
-    kind = Path(path).suffix[1:].lower() or "png"
+    kind = os.path.splitext(path)[1][1:].lower() or "png"
     if kind not in FORMATS:
         raise refusal(path, None, f"a picture's name must end in one of {', '.join(FORMATS)}")
     return kind

@@ -21,6 +21,7 @@ from hatvee.formats.columns import (
     QUATERNION,
     VELOCITY,
     Columns,
+    Header,
     by_position,
     columns_option,
 )
@@ -28,7 +29,8 @@ from hatvee.formats.stamps import MAX_NANOSECONDS
 from hatvee.formats.table import NUMBER, OpenTable, Table
 from hatvee.formats.text import length_fault, refusal
 
-NAMES = ("t", *POSITION, *QUATERNION, *MATRIX, *EULER, *VELOCITY, *GYRO_BIAS, *ACCEL_BIAS)
+ROTATION = QUATERNION + MATRIX + EULER
+NAMES = ("t", *POSITION, *ROTATION, *VELOCITY, *GYRO_BIAS, *ACCEL_BIAS)
 TOLERANCE = 0.03  # how far from a rotation a row may be: two printed decimals pass
 STEPS = 1e-4, 10.0  # seconds between poses that count as usual
 LEAST_WHOLE_STEP = 1000  # stamps that are closer than this are no nanoseconds, and are no reason to doubt seconds
@@ -61,6 +63,8 @@ def read_poses(
     file: OpenTable, format: Format | None, listed: Columns | None, time_unit: str | None
 ) -> tuple[Table, np.ndarray | None]:
     """The table's columns of poses, and its stamps if it has any."""
+    if listed is None and _is_prose(file):
+        file = file._replace(header=Header({}, []))
     columns = _from_header(file, format) if listed is None else file.with_stated_units(listed)
     layouts = _layouts(file, format) if columns is None else []
     width = len(file.fields)
@@ -96,16 +100,37 @@ def _from_header(file: OpenTable, format: Format | None) -> Columns | None:
     columns = _whole_parts(named)
     if "latitude" in named and "x" not in columns:
         raise refusal(file.path, None, "the positions are latitudes and longitudes; they must be x y z in metres")
-    if not _has_poses(columns):
-        return None
-    if "x" not in columns or not _has_rotation(columns) or "t" not in columns:
-        if _fitting_layouts(file) and _has_unit_quaternion(file):
-            return None  # the rest of the pose is there, under names that are not known
-        if "t" not in columns and len(named) < len(file.fields):
-            raise refusal(file.path, None, "the header names no column as the time; give columns, with t for it")
+    is_whole = {"t", "z"} <= columns.keys() and _has_rotation(columns)
+    if not _has_poses(columns) or (not is_whole and _fitting_layouts(file) and _has_unit_quaternion(file)):
+        return None  # the rest of the pose may be there, under names that are not known
+    if lack := _lack(file, columns):
+        raise refusal(file.path, None, f"the header names {lack}; rename the columns, or give columns")
     if format is not None:
         _check_header(file, columns, format)
     return columns
+
+
+def _lack(file: OpenTable, columns: Columns) -> str | None:
+    """In words, what the header seems to have under a name that is not known. To go on without it would lose it."""
+    named = file.header.columns
+    unknown = set(range(len(file.fields))) - {column.place for column in named.values()}
+    if "t" not in columns and unknown:
+        return "no column as the time"
+    if "y" in columns and "z" not in columns and columns["y"].place + 1 in unknown:
+        return "x and y, but not the next column as z"
+    if "x" not in columns and (parts := [name for name in named if name in POSITION]):
+        return f"only {' '.join(parts)} of a position"
+    if not _has_rotation(columns) and (parts := [name for name in named if name in ROTATION]):
+        return f"only {' '.join(parts)} of a rotation"
+    return None
+
+
+def _is_prose(file: OpenTable) -> bool:
+    """Whether the header is a remark such as "x forward, y left", above rows that are plainly TUM's or EuRoC's."""
+    named = file.header.columns
+    if not named or named.keys() & set(ROTATION) or _fitting_layouts(file):
+        return False
+    return len(file.fields) in EUROC.widths and _has_unit_quaternion(file)
 
 
 def _whole_parts(named: Columns) -> Columns:
@@ -131,7 +156,7 @@ def _check_header(file: OpenTable, columns: Columns, format: Format) -> None:
     """Refuse a header whose rotation is not that of the format which the user named."""
 
     def rotation(columns: Columns) -> str:
-        names = [name for name in columns if name in QUATERNION + MATRIX + EULER]
+        names = [name for name in columns if name in ROTATION]
         return " ".join(name.removeprefix("q") for name in sorted(names, key=lambda name: columns[name].place))
 
     found = rotation(columns)

@@ -6,7 +6,6 @@
 import re
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -22,6 +21,9 @@ from hatvee.formats.units import find_unit
 MAX_TITLES = 100  # lines of titles and column names that are not marked as comments
 MAX_STAMP = 64  # characters
 COMMENT = re.compile(r"#(?!N/A|NAME\?|DIV/0!|NULL!|NUM!|REF!|VALUE!).*")  # not a spreadsheet's error cell
+QUOTED = re.compile(r'"[^"]*"')
+HIDE_DELIMITERS = str.maketrans(",;", "\ue000\ue001")  # within quotes, as two of Unicode's private characters
+SHOW_DELIMITERS = str.maketrans("\ue000\ue001", ",;")
 NUMBER = re.compile(r"[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.I)
 
 
@@ -33,8 +35,7 @@ class _Block(NamedTuple):
     lines: np.ndarray
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     """The numbers of the columns that were asked for."""
 
     path: FilePath
@@ -48,7 +49,7 @@ class Table:
 
     def renamed(self, columns: Columns) -> "Table":
         """The same columns, in the same order, under other names."""
-        return replace(self, columns=columns)
+        return self._replace(columns=columns)
 
     def raw(self, name: str) -> np.ndarray:
         """A column as it is written."""
@@ -103,8 +104,7 @@ class Table:
             raise self.refusal(row, f"the stamp {stamp} {fault}")
 
 
-@dataclass(frozen=True)
-class OpenTable:
+class OpenTable(NamedTuple):
     """A table of which the header and the first row have been seen."""
 
     path: FilePath
@@ -117,7 +117,7 @@ class OpenTable:
 
     def refusal(self, cause: str) -> InputError:
         """The error for a first row that fits no reading. A field that is no number is the likelier cause."""
-        faults = [] if self.header.columns else filter(None, map(field_fault, self.fields[:100]))
+        faults = [] if self.header.columns else filter(None, map(_field_fault, self.fields[:100]))
         return self.first.refusal(0, next(iter(faults), cause))
 
     def agrees_with(self, columns: Columns) -> bool:
@@ -196,7 +196,7 @@ class OpenTable:
         """In words, why a row cannot be parsed."""
         fields = row.split(self.delimiter)
         for place in sorted(column.place for column in columns.values()):
-            if place < len(fields) and (cause := field_fault(fields[place].strip())):
+            if place < len(fields) and (cause := _field_fault(fields[place])):
                 return cause
         width = len(self.fields)
         return f"{length_fault(fields, width, self.delimiter)}; the rows of this file have {width}"
@@ -232,6 +232,9 @@ def _opened(titles: list[str], rows: Lines, later_blocks: Iterator[Lines]) -> Op
         named -= 1
     fields = _tidy_row(rows.text[0], delimiter, max(width, named)).split(delimiter)
     fields = [field.strip() for field in fields]
+    is_wider = delimiter == "," and header.columns and len(fields) > named
+    if is_wider and "." not in first:  # each number may have been split at a decimal comma
+        raise rows.refusal(0, f"{length_fault(fields, named, delimiter)}; the header has {named} names")
     return OpenTable(rows.path, titles, header, delimiter, rows[:1], fields, chain([rows], later_blocks))
 
 
@@ -241,7 +244,14 @@ def _without_comment(line: str) -> str:
 
 def _tidy(line: str) -> str:
     """Without its comment. Spreadsheets also quote fields, and pad rows with delimiters."""
-    return _without_comment(line).replace('"', "").rstrip(",; \t").strip()
+    line = _without_comment(line)
+    if '"' in line and not QUOTED.fullmatch(line.strip()):  # a row that is one quoted field is split after all
+        line = QUOTED.sub(lambda field: field[0].translate(HIDE_DELIMITERS), line)
+    return line.replace('"', "").rstrip(",; \t").strip()
+
+
+def _field_fault(field: str) -> str | None:
+    return field_fault(field.strip().translate(SHOW_DELIMITERS))
 
 
 def _tidy_row(line: str, delimiter: str | None, width: int) -> str:
@@ -263,7 +273,7 @@ def _is_title(line: str) -> bool:
 
 
 def _delimiter(row: str) -> str | None:
-    if ";" in row:
+    if row.count(";") > row.count(",") / 3:  # fewer are part of some text
         return ";"
     # Between decimal commas lie the end of one number, a space, and the start of the next.
     fields = row.split(",")

@@ -13,6 +13,7 @@ from hatvee.groups.rotation import Rotation
 from hatvee.motion.evaluation import Alignment, CommonParts, common_parts
 
 NEGLIGIBLE = 1e-13  # a singular value below this share of the largest is rounding
+FARTHEST = 1e140
 
 
 def best_fit(poses: Group, reference: Group, scale: bool) -> Alignment:
@@ -26,15 +27,16 @@ def best_fit(poses: Group, reference: Group, scale: bool) -> Alignment:
             raise InputError(f"{type(poses)} against {type(reference)} has no positions; a scale needs them")
         assert parts.rotations is not None  # they share one part at least
         P, Q = parts.rotations
-        return _in_group_of(poses, type(P).from_matrix(_correlation(P, Q), project=True), None, 1.0)
+        return _in_group_of(
+            poses, type(P).from_matrix(_best_rotation(_correlation(P, Q), None)), None, 1.0
+        )
 
     p, q = parts.positions
     p_mean, q_mean = p.mean(axis=0), q.mean(axis=0)
     p, q = p - p_mean, q - q_mean
-    H = q.T @ p
-    if parts.rotations is not None:
-        H = _completed(H, *parts.rotations)
-    R = linear_group(_pose_group(poses)).from_matrix(H, project=True)
+    if not max(abs(p).max(), abs(q).max()) < FARTHEST:
+        raise InputError(f"the positions spread over more than {FARTHEST:g}, so their squares would overflow")
+    R = linear_group(_pose_group(poses)).from_matrix(_best_rotation(q.T @ p, parts.rotations))
 
     s = 1.0
     if scale:
@@ -63,15 +65,20 @@ def _correlation(P: Rotation, Q: Rotation) -> np.ndarray:
     return (Q @ P.inverse()).as_matrix().mean(axis=0)
 
 
-def _completed(H: np.ndarray, P: Rotation, Q: Rotation) -> np.ndarray:
-    """H = Σ qᵢ pᵢᵀ, with the rotations' correlation in the directions in which the positions do not spread."""
+def _best_rotation(H: np.ndarray, rotations: tuple[Rotation, Rotation] | None) -> np.ndarray:
+    """The R that maximises tr(Rᵀ H).
+
+    Of several, as for a straight path, it is the one that aligns the `rotations` best, or else the smallest.
+    """
     U, spread, Vt = np.linalg.svd(H)
     rank = np.count_nonzero(spread > NEGLIGIBLE * spread[0])
-    if rank >= len(H) - 1:  # the last direction follows from the others
-        return H
-    core = np.eye(len(H))
-    core[rank:, rank:] = (U.T @ _correlation(P, Q) @ Vt.T)[rank:, rank:]
-    return U @ core @ Vt
+    if rank < len(H) - 1:  # a single missing direction follows from the others
+        tie_breaker = np.eye(len(H)) if rotations is None else _correlation(*rotations)
+        left, _, right = np.linalg.svd(U[:, rank:].T @ tie_breaker @ Vt[rank:].T)
+        U[:, rank:] = U[:, rank:] @ left
+        Vt[rank:] = right @ Vt[rank:]
+    U[:, -1] *= np.sign(np.linalg.det(U @ Vt))  # a rotation, not a reflection
+    return U @ Vt
 
 
 def _pose_group(poses: Group) -> type[Rigid]:
