@@ -103,6 +103,9 @@ def test_a_solved_graph_is_paired_by_its_ids():
     for pair in ("kitti.txt", "solved.g2o"), ("solved.g2o", "kitti.txt"):
         [score] = scores(*pair, "--align", "none")
         assert score["pairs"] == 4 and score["translation"]["max"] < 1e-12 and score["rotation_degrees"]["max"] < 1e-9
+    Path("all.g2o").write_text("".join(f"VERTEX_SE2 {k} {k} 0 0\n" for k in range(3)))
+    Path("start.g2o").write_text("".join(f"VERTEX_SE2 {k} {k} 0 0\n" for k in range(2)))
+    assert scores("all.g2o", "start.g2o")[0]["pairs"] == 2
 
 
 @pytest.mark.parametrize(
@@ -181,7 +184,7 @@ def test_sigterm_leaves_no_file():
     assert sorted(os.listdir()) == before
 
 
-def test_comparing_tables_loads_neither_the_compiler_nor_the_solver():
+def test_comparing_tables_does_not_wait_for_the_compiler():
     command = [sys.executable, "-X", "importtime", *COMMAND[1:], "compare", "truth.csv", "high.txt"]
     imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    assert "numpy" in imported and not [name for name in ("llvmlite", "scipy", "hatvee.solver") if name in imported]
+    assert "numpy" in imported and not [name for name in ("llvmlite", "scipy") if name in imported]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import click
 
 from hatvee.cli import reporting
-from hatvee.cli.sources import read_source, split_topic
+from hatvee.cli.sources import is_graph, read_source, split_topic
 from hatvee.errors import InputError
 from hatvee.formats import inert, refusal
 from hatvee.formats.units import TIME
@@ -119,6 +119,8 @@ def compare(
             for source in estimates:
                 estimate = read_source(source, columns, time_unit, show)
                 try:
+                    if not (estimate.has_times or (is_graph(source) and is_graph(reference))):
+                        _check_rows(estimate, truth)
                     scores.append(_score(source, estimate, truth, align, delta, tolerance))
                 except InputError as error:
                     raise refusal(source, None, f"against {inert(reference, 200)}, {error}") from error
@@ -133,10 +135,6 @@ def compare(
 
 
 def _score(source: str, estimate: Trajectory, truth: Trajectory, align: str, delta: Span, tolerance: float) -> Score:
-    if _is_numbered_by_row(estimate) and _is_numbered_by_row(truth) and len(estimate) != len(truth):
-        raise InputError(
-            f"there are {len(estimate):,} poses for {len(truth):,}, and no times to show which belong together"
-        )
     aligned = estimate
     scale = 1.0
     if align != "none":
@@ -151,8 +149,12 @@ def _score(source: str, estimate: Trajectory, truth: Trajectory, align: str, del
     return Score(source, aligned, scale, absolute, relative)
 
 
-def _is_numbered_by_row(path: Trajectory) -> bool:
-    return not path.has_times and path.times[-1] == len(path) - 1
+def _check_rows(estimate: Trajectory, truth: Trajectory) -> None:
+    """Poses that are just numbered 0, 1, 2, ... belong together only if there are as many of each."""
+    are_numbered = all(not path.has_times and path.times[-1] == len(path) - 1 for path in (estimate, truth))
+    if are_numbered and len(estimate) != len(truth):
+        counts = f"{len(estimate):,} poses for {len(truth):,}"
+        raise InputError(f"there are {counts}, and no times to show which belong together")
 
 
 def _draw(path: str, truth: Trajectory, scores: list[Score], title: str) -> None:

@@ -32,12 +32,12 @@ def read_source(source: str, columns: str | None, time_unit: str | None, show: C
         return Trajectory.read(
             path, topic=topic, progress=lambda done, total: show(f"{doing}: {done:,} of {total:,} messages")
         )
-    if _is_graph(path):
+    if is_graph(path):
         return _poses_of_graph(path)
     return Trajectory.read(path, columns=columns, time_unit=time_unit)
 
 
-def _is_graph(path: str) -> bool:
+def is_graph(path: str) -> bool:
     """Whether the first line that is no comment begins with a graph's tag. A pipe can be read only once."""
     if not os.path.isfile(path):
         return False

@@ -13,7 +13,7 @@ from hatvee.groups.rotation import Rotation
 from hatvee.motion.evaluation import Alignment, CommonParts, common_parts
 
 NEGLIGIBLE = 1e-13  # a singular value below this share of the largest is rounding
-FARTHEST = 1e140
+FARTHEST = 1e140  # from the mean position; sums of squares stay finite below it
 
 
 def best_fit(poses: Group, reference: Group, scale: bool) -> Alignment:
@@ -27,9 +27,8 @@ def best_fit(poses: Group, reference: Group, scale: bool) -> Alignment:
             raise InputError(f"{type(poses)} against {type(reference)} has no positions; a scale needs them")
         assert parts.rotations is not None  # they share one part at least
         P, Q = parts.rotations
-        return _in_group_of(
-            poses, type(P).from_matrix(_best_rotation(_correlation(P, Q), None)), None, 1.0
-        )
+        R = type(P).from_matrix(_best_rotation(_correlation(P, Q), None))
+        return _in_group_of(poses, R, None, 1.0)
 
     p, q = parts.positions
     p_mean, q_mean = p.mean(axis=0), q.mean(axis=0)

@@ -60,7 +60,7 @@ def comparison_figure(reference: Group, estimates: Sequence[Estimate], title: st
     if any(estimate.errors.rotation is not None for estimate in estimates):
         panels.append("rotation")
     has_map = "translation" in panels
-    axes = figure.subplot_mosaic([["map", panel] if has_map else [panel] for panel in panels])
+    axes: dict[str, Axes] = figure.subplot_mosaic([["map", panel] if has_map else [panel] for panel in panels])
     if has_map:
         _draw_map(axes["map"], positions(reference), estimates)
 
@@ -112,8 +112,10 @@ def _draw_map(above: Axes, truth: np.ndarray, estimates: Sequence[Estimate]) -> 
 
 
 def _draw_errors(history: Axes, times: np.ndarray, errors: np.ndarray, number: int, rmse: str) -> None:
+    """A curve in the colour of the estimate of this number, with nothing drawn across gaps in time."""
     steps = np.diff(times)
-    gaps = np.flatnonzero(steps > GAP * np.median(steps[steps > 0])) + 1 if steps.any() else []
+    usual_step = np.median(steps[steps > 0]) if steps.any() else 0
+    gaps = np.flatnonzero(steps > GAP * usual_step) + 1
     times = np.insert(times, gaps, np.nan)
     errors = np.insert(errors, gaps, np.nan)
     history.plot(times, errors, color=f"C{number}", linewidth=1, label=f"RMSE {rmse}")

@@ -185,7 +185,8 @@ def pairs(a: np.ndarray, b: np.ndarray, tolerance: float) -> tuple[np.ndarray, n
         return np.arange(len(a)), np.arange(len(b))
     partner = nearest(long, short)
     gaps = abs(long[partner] - short)
-    if not len(kept := np.flatnonzero(gaps <= tolerance)):
+    kept = np.flatnonzero(gaps <= tolerance)
+    if not len(kept):
         raise InputError(
             f"no two times are within the tolerance of {tolerance:g} s, and the nearest are {gaps.min():.3g} s "
             f"apart: one trajectory runs from {a[0]} to {a[-1]}, and the other from {b[0]} to {b[-1]}"
