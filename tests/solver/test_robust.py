@@ -1,5 +1,7 @@
 """Losses and graduated non-convexity."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from scipy.optimize import minimize
@@ -136,3 +138,28 @@ def test_public_graphs_with_false_closures(name, data):
     odometry = abs(i - j) == 1
     kept = kept_edges(make(file.poses.values), i, j, make(edges.values), odometry, information=edges.information)
     assert kept[true:].mean() <= 0.02 and kept[:true][~odometry[:true]].mean() >= 0.99
+
+
+def test_beacons_from_a_random_start_are_placed_as_well_as_with_no_loss():
+    """Plaza1, of Djugash, Hamner and Roth (2009): odometry and ranges to four beacons."""
+    folder = Path(pytest.importorskip("gtsam").__file__).parent / "Data"
+    odometry, ranges = (np.loadtxt(folder / f"Plaza1_{part}.txt") for part in ("DR", "TD"))
+    steps = np.column_stack([odometry[:, 1], np.zeros(len(odometry)), odometry[:, 2]])
+    when = np.minimum(np.searchsorted(odometry[:, 0], ranges[:, 0]) + 1, len(odometry))
+    which = np.unique(ranges[:, 2], return_inverse=True)[1]
+
+    def range_error(pose, beacon, measured: hv.Scalar):
+        return np.linalg.norm(pose.translation - beacon) - measured
+
+    def positions(loss):
+        problem = hv.Problem()
+        poses = problem.variable(hv.integrate(SE2.from_xyangle([0, 0, 4.222432]), steps, 1.0))
+        beacons = problem.variable(np.random.default_rng(0).normal(0, 100, (4, 2)))
+        problem.add(between, poses[:-1], poses[1:], SE2.exp(steps), sigma=[0.05, 0.01, 0.1])
+        problem.add(range_error, poses[when], beacons[which], ranges[:, 3], loss=loss)
+        problem.fix(poses[0])
+        solution = problem.solve()
+        assert solution.converged and solution.cost < 1300
+        return solution[poses].translation
+
+    np.testing.assert_allclose(positions(hv.Graduated()), positions(None), atol=0.5)

@@ -5,6 +5,7 @@ import pytest
 
 import hatvee as hv
 from hatvee import SE2, SE3
+from hatvee.solver import stopping, trust_region
 
 
 def between(a, b, z):
@@ -223,3 +224,131 @@ def test_a_long_chain_is_bent_by_a_weak_pull_at_its_end():
     problem.fix(poses[0])
     solution = problem.solve()
     assert solution.converged and solution.cost == pytest.approx(3 / n**3, rel=1e-3)  # a cantilever
+
+
+def fit(model, start, t, y):
+    problem = hv.Problem()
+    b = problem.variable(start)
+    problem.add(lambda b, sample: model(b, sample[0]) - sample[1], b, np.column_stack([t, y]))
+    solution = problem.solve()
+    return solution, solution[b]
+
+
+def test_a_huge_cost_at_the_start_does_not_pass_for_rounding():
+    t = np.linspace(0, 50, 30)
+    solution, b = fit(lambda b, t: b[0] * np.exp(b[1] * t), [1.0, 1.0], t, 5 * np.exp(0.04 * t))
+    assert solution.converged and b == pytest.approx([5, 0.04])
+    solution, _ = solve(lambda x: np.append(x[:-1] + x.sum() - 11, np.prod(x) - 1), np.full(10, 50.0))  # Brown's
+    assert solution.converged and solution.cost < 1e-20
+
+
+@pytest.mark.parametrize(("degree", "origin"), [(1, 1.7e9), (2, 5.4e6), (2, 1e8), (3, 1e5), (4, 1e4)])
+def test_a_polynomial_far_from_its_origin_is_fitted(degree, origin, rng):
+    u = np.linspace(0, 1, 50)
+    y = 2 + 3 * u**degree + rng.normal(0, 0.01, 50)
+    problem = hv.Problem()
+    powers = np.vander(origin + 100 * u, degree + 1)
+    problem.add(lambda b, powers, y: powers @ b - y, problem.variable(np.zeros(degree + 1)), powers, y[:, None])
+    solution = problem.solve()
+    least = np.sum((np.polyval(np.polyfit(u, y, degree), u) - y) ** 2)
+    assert solution.converged and solution.cost < 1.1 * least
+
+
+def test_a_symmetric_start_does_not_end_on_a_saddle():
+    t = np.linspace(0, 5, 50)
+    y = 3 * np.exp(-0.3 * t) + 2 * np.exp(-4 * t)
+    solution, _ = fit(lambda b, t: b[0] * np.exp(-b[1] * t) + b[2] * np.exp(-b[3] * t), np.ones(4), t, y)
+    assert solution.converged and solution.cost < 1e-20
+
+
+@pytest.mark.parametrize("n", [1, 100])  # dense and sparse
+def test_factors_that_start_at_zero_move_and_unobserved_ones_stay(n, rng):
+    for sign in 1, -1:
+        problem = hv.Problem()
+        x = problem.variable(np.zeros((n, 3)))
+        problem.add(lambda x, z: x[0] * x[1] - z, x, sign * rng.uniform(1, 2, (n, 1)))
+        solution = problem.solve()
+        assert solution.converged and solution.cost < 1e-20 and not solution[x][:, 2].any()
+
+
+@pytest.mark.parametrize("origin", [0.0, 5.4e6])
+def test_a_range_that_starts_at_distance_zero_moves(origin):
+    problem = hv.Problem()
+    x = problem.variable(np.full(2, origin))
+    problem.add(lambda x, beacon: np.linalg.norm(x - beacon) - 3, x, np.full(2, origin))
+    assert problem.solve().cost < 1e-16
+
+
+def test_a_rotation_that_starts_half_a_turn_off_moves(rng):
+    points = np.vstack([np.diag([1.0, 2, 3]), -np.diag([1.0, 2, 3])])
+    problem = hv.Problem()
+    X = problem.variable(SE3.identity())
+    problem.add(lambda X, p, q: X.apply(p) - q, X, points, points * [-1, -1, 1] + 50)
+    solution = problem.solve()
+    assert solution.converged and solution.cost < 1e-20
+
+
+def test_a_variable_that_has_lost_its_effect_is_brought_back():
+    t = np.arange(1.0, 11)
+    solution, b = fit(lambda b, t: b[0] * (1 - np.exp(-b[1] * t)), [1.0, 5000.0], t, 200 * (1 - np.exp(-t / 2)))
+    assert solution.converged and b == pytest.approx([200, 0.5])
+
+
+@pytest.mark.parametrize("tight", [1e-3, 1e-4])
+def test_a_narrow_curved_valley_is_followed(tight):
+    solution, x = solve(lambda x: np.stack([(x[1] - x[0] ** 2) / tight, 1 - x[0]]), [0.0, 0.0])
+    assert solution.converged and x == pytest.approx(1)
+
+
+def test_a_loss_that_is_nearly_flat_at_the_start_is_descended(rng):
+    problem = hv.Problem()
+    x = problem.variable(1e5)
+    problem.add(np.subtract, x, np.r_[rng.normal(0, 0.3, 20), 40, 70][:, None], loss=hv.GemanMcClure(1.0))
+    solution = problem.solve()
+    assert solution.converged and abs(solution[x]) < 0.2
+
+
+def test_the_rounding_of_unix_times_is_no_stall(rng):
+    def error(delay, sample):
+        return np.sin((sample[0] + delay) - 1.7e9) - sample[1]
+
+    for n in 10, 500, 50_000:
+        t = rng.uniform(0, 10, n)
+        problem = hv.Problem()
+        delay = problem.variable(0.0)
+        problem.add(error, delay, np.column_stack([1.7e9 + t, np.sin(t + 0.03)]))
+        solution = problem.solve()
+        assert solution.converged and solution[delay] == pytest.approx(0.03, abs=1e-6)
+
+
+def test_a_solve_that_a_refusal_blocks_has_not_converged():
+    def table(t):
+        if np.any(t > 1.7e9 + 1):
+            raise hv.InputError("t is off the table")
+        return t - 1.7e9
+
+    look_up = hv.primitive(table, np.ones_like)
+    solution, _ = solve(lambda delay: look_up(1.7e9 + delay) - 2, 0.0)
+    assert not solution.converged and "off the table" in solution.reason
+
+
+def test_the_rules_serve_numbers_arrays_and_traced_values_alike(rng):
+    def rules(row):
+        damping, gained, promised, length, cost = (row[..., k] for k in range(5))
+        error = stopping.rounding_error(cost, stopping.last_digit_costs(1e30, cost, length))
+        answers = [
+            trust_region.is_acceptable(gained, promised),
+            trust_region.damping_after_success(damping, gained, promised, length),
+            trust_region.damping_after_failure(damping),
+            trust_region.damping_shift(damping, promised, cost, 2 * length),
+            stopping.within_tolerance(promised, gained, cost, 0.5),
+            stopping.within_rounding(promised, gained, error),
+            stopping.is_exact_fit(cost, promised, 0.5),
+        ]
+        return np.stack([1.0 * answer for answer in answers], axis=-1)
+
+    rows = rng.choice([0.0, 0.1, 0.6, 1.0], (200, 5))
+    expected = np.array([rules(row) for row in rows])
+    assert (expected.std(axis=0) > 0).all()
+    np.testing.assert_allclose(rules(rows), expected)
+    np.testing.assert_allclose(hv.jit(rules)(rows), expected)

@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hatvee.solver.interfaces import LinearModel, Step
 from hatvee.solver.krylov import dot
 from hatvee.solver.linear_rows import LinearRows
 from hatvee.solver.system import Point, System
 
 CLEAR = 1e-3  # a sum above this fraction of its terms' sizes is more than their rounding
+SINGULAR = 1e-14  # a singular value below this fraction of the largest is rounding
 
 
 class Section(NamedTuple):
@@ -33,6 +35,22 @@ def section(system: System, point: Point, direction: np.ndarray) -> Section:
         clear_slope -= dot(rows.r, change * clear)
         curvature += dot(change, change)
     return Section(clear_slope, curvature)
+
+
+def step_by_qr(system: System, model: LinearModel) -> Step:
+    """The Gauss-Newton step of a small problem, without squaring the condition number."""
+    size = len(model.diagonal)
+    moving = ~system.space.fixed & (model.diagonal > 0)
+    scaling = np.diag(moving / np.sqrt(np.where(moving, model.diagonal, 1.0)))
+    triangle = np.zeros((0, size + 1))  # the R of [J r] = QR, for the rows so far
+    for rows in _weighted_rows(system, model.point):
+        augmented = np.concatenate([rows.times(scaling), rows.r[:, :, None]], axis=-1).reshape(-1, size + 1)
+        triangle = np.linalg.qr(np.vstack([triangle, augmented]), mode="r")
+    R = triangle[:, :size]
+    scaled_step = np.linalg.lstsq(R, -triangle[:, size], rcond=SINGULAR)[0]
+    change = R @ scaled_step
+    decrease = dot(change, change)
+    return Step(scaling @ scaled_step, decrease, decrease)
 
 
 def gradient(system: System, point: Point) -> np.ndarray:

@@ -175,18 +175,17 @@ class LevenbergMarquardt:
     def _confirm(self, verdict: Verdict, step: Step, last: Trial | None) -> Verdict | None:
         """Look where H is blind before the verdict stands. None if the solve goes on from a lower point."""
         neighbourhood = self._neighbourhood()
-        if hidden := neighbourhood.hidden_decrease():
-            return self._stalled(
-                f"about {self._fraction(hidden):.2g} of the cost, above the tolerance {self._tolerance:g}, lies along "
-                "directions too soft to resolve beside the stiffest terms; "
-                "loosen those terms' noise, or centre the data"
-            )
-        lower = neighbourhood.leave_plateau() or neighbourhood.leave_saddle()
+        lower = neighbourhood.find_lower()
         if lower and self._move_to(lower):
             self.damping = 0.0
             self._settled = False
             self._secants.forget()
             return None
+        if hidden := neighbourhood.hidden_decrease():
+            return self._stalled(
+                f"about {self._fraction(hidden):.2g} of the cost, above the tolerance {self._tolerance:g}, lies along "
+                "directions too soft to resolve beside the stiffest terms; loosen those terms' noise"
+            )
         if last:
             self._take_last_step(step, last)
         return verdict

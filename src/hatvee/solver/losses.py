@@ -6,13 +6,15 @@ import math
 from dataclasses import dataclass
 from functools import cache
 from numbers import Real
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from hatvee.errors import InputError
-from hatvee.expr import Shape
+from hatvee.expr import Shape, Traced
+
+Norms: TypeAlias = np.ndarray | Traced
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Huber(_Scaled):
     array([0.25, 5.  ])
     """
 
-    def __call__(self, r: Any) -> Any:
+    def __call__(self, r: Norms) -> Norms:
         k = self.scale
         return np.where(r <= k, r * r, k * (2 * r - k))
 
@@ -42,7 +44,7 @@ class Cauchy(_Scaled):
     array([0.6931])
     """
 
-    def __call__(self, r: Any) -> Any:
+    def __call__(self, r: Norms) -> Norms:
         k = self.scale
         return k * k * np.log1p((r / k) ** 2)
 
@@ -54,7 +56,7 @@ class GemanMcClure(_Scaled):
     array([0.5, 0.9])
     """
 
-    def __call__(self, r: Any) -> Any:
+    def __call__(self, r: Norms) -> Norms:
         k = self.scale
         return k * k * r * r / (k * k + r * r)
 
@@ -108,17 +110,21 @@ def chi_square_quantile(probability: float, dof: int) -> float:
 
     def tail(x: float) -> float:
         """Q(a + 1, h) = Q(a, h) + hᵃ e⁻ʰ / Γ(a + 1), from Q(0, h) = 0 or Q(½, h) = erfc √h."""
-        h, orders = x / 2, (dof % 2 / 2 + k for k in range(dof // 2))
+        h = x / 2
+        orders = (dof % 2 / 2 + k for k in range(dof // 2))
         steps = sum(math.exp(a * math.log(h) - h - math.lgamma(a + 1)) for a in orders)
         return dof % 2 * math.erfc(math.sqrt(h)) + steps
 
     low, high = 0.0, 2.0 * dof + 200
     for _ in range(60):
         middle = (low + high) / 2
-        low, high = (middle, high) if tail(middle) > 1 - probability else (low, middle)
+        if tail(middle) > 1 - probability:
+            low = middle
+        else:
+            high = middle
     return high
 
 
-def _check_positive(what: str, value: Any) -> None:
+def _check_positive(what: str, value: object) -> None:
     if not (isinstance(value, Real) and 0 < float(value) < math.inf):
         raise InputError(f"{what} is {value!r}; it must be a positive number")

@@ -9,13 +9,16 @@ from functools import cache
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from hatvee import storage
 from hatvee.calculus import jit, value_and_jacobian
 from hatvee.errors import InputError
 from hatvee.expr import Traced, pull
 from hatvee.groups import Group, Manifold
+from hatvee.groups.access import formula_on, formulas_of
 from hatvee.runtime import Formula, as_array
-from hatvee.solver.lbfgs import LBFGS, Point
+from hatvee.solver.lbfgs import LBFGS, Iterate
 
 T = TypeVar("T")
 
@@ -46,6 +49,12 @@ class Minimum(Generic[T]):
         outcome = "converged" if self.converged else "not converged"
         return f"<minimum of cost {self.cost:.7g}, {outcome} at iteration {self.iterations}: {self.reason}>"
 
+    def __reduce__(self) -> storage.Record:
+        return storage.record("Minimum", 2, **vars(self))
+
+
+storage.reader("Minimum", 2)(Minimum)
+
 
 def minimize(
     cost: Callable[[T], Any],
@@ -60,7 +69,7 @@ def minimize(
     `cost` gets the whole of such a value and returns one number. It is traced and differentiated, unless `gradient`
     is given; then both are ordinary functions. `gradient` returns the Euclidean gradient in `X.as_matrix()` for a
     group, and in the vector or array otherwise. The search has converged when no entry of the gradient is larger than
-    the change that moving X by `tolerance` of its size makes to it.
+    the change that moving X by `tolerance` of its size makes to it, and no probe finds a lower point.
 
     >>> A = np.array([[0.0, -2.0], [3.0, 0.0]])
     >>> result = hv.minimize(lambda R: np.sum((R.as_matrix() - A) ** 2), SO2.identity())
@@ -78,14 +87,15 @@ def minimize(
         raise InputError(f"minimize got the start {X0!r:.80}; it needs at least one number, and all of them finite")
 
     space = _Curved(type(X0)) if isinstance(X0, Manifold) else _Flat()
-    objective = _Objective(space, _traced(cost, space, start) if gradient is None else _given(cost, gradient, space))
+    evaluate = _traced(cost, space, start) if gradient is None else _given(cost, gradient, space)
+    objective = _Objective(space, evaluate)
     with np.errstate(all="ignore"):  # what is not finite is found by testing for it
         search = LBFGS(objective, objective.start(space.cast(start, np.float64)), tolerance)
         history = [search.point.cost]
         while not (verdict := search.iterate(may_step=len(history) <= max_iterations)):
             history.append(search.point.cost)
     x = space.value(space.cast(search.point.params, start.dtype))
-    return Minimum(x, history[-1], *verdict, len(history) - 1, np.array(history))
+    return Minimum(x, history[-1], verdict.converged, verdict.reason, len(history) - 1, np.array(history))
 
 
 class _Flat:
@@ -94,7 +104,7 @@ class _Flat:
     def value(self, params: Any) -> Any:
         return params.copy() if type(params) is np.ndarray else params
 
-    def cast(self, params: np.ndarray, dtype: Any) -> np.ndarray:
+    def cast(self, params: np.ndarray, dtype: DTypeLike) -> np.ndarray:
         return params.astype(dtype)
 
     def plus(self, params: np.ndarray, step: np.ndarray) -> np.ndarray:
@@ -126,7 +136,7 @@ class _Curved(_Flat):
     def value(self, params: Any) -> Any:
         return self.manifold._of(params)
 
-    def cast(self, params: np.ndarray, dtype: Any) -> np.ndarray:
+    def cast(self, params: np.ndarray, dtype: DTypeLike) -> np.ndarray:
         return params if params.dtype == dtype else self.value(params).astype(dtype).params
 
     def plus(self, params: np.ndarray, step: np.ndarray) -> np.ndarray:
@@ -139,7 +149,7 @@ class _Curved(_Flat):
         return -back if np.linalg.norm(back) > 1e-8 else step  # the difference of such near points is mostly rounding
 
     def pull(self, params: Any, cotangent: Any) -> Any:
-        return self.manifold._run.pull_plus_right.call(params, cotangent)
+        return formulas_of(self.manifold).pull_plus_right.call(params, cotangent)
 
     def euclidean(self, params: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         if not issubclass(self.manifold, Group):
@@ -154,9 +164,10 @@ class _Curved(_Flat):
 @cache
 def _pull_matrix(group: type[Group]) -> Formula:
     def tangent(X: Group, cotangent: Traced) -> Traced:
-        return X._pull_plus(pull(lambda params: group._of(params).as_matrix(), X.params, cotangent), "right")
+        in_params = pull(lambda params: group._of(params).as_matrix(), X.params, cotangent)
+        return formulas_of(group).pull_plus_right.call(X.params, in_params)
 
-    return group._formula("as_matrix", tangent, group, (group.matrix_size,) * 2)
+    return formula_on(group, "as_matrix", tangent, group, (group.matrix_size,) * 2)
 
 
 def _shaped(value: Any, shape: tuple[int, ...]) -> np.ndarray:
@@ -205,30 +216,33 @@ class _Objective:
     """The cost as the search sees it."""
 
     def __init__(self, space: _Flat, evaluate: Evaluate):
-        self.space, self._evaluate, self.unit = space, evaluate, 1.0
+        self.space = space
+        self.unit = 1.0
+        self._evaluate = evaluate
 
-    def start(self, params: np.ndarray) -> Point:
-        point, self.unit = self._point(params), self.space.unit(params)
+    def start(self, params: np.ndarray) -> Iterate:
+        self.unit = self.space.unit(params)
+        point = self._point(params)
         if not point.is_finite():
             raise InputError(
                 f"at the start the cost is {point.cost} and the gradient is {point.gradient!r:.80}; both must be finite"
             )
         return point
 
-    def _point(self, params: np.ndarray) -> Point:
+    def _point(self, params: np.ndarray) -> Iterate:
         cost, gradient = self._evaluate(params)
-        return Point(params, float(cost), np.ravel(gradient))
+        return Iterate(params, float(cost), np.ravel(gradient))
 
-    def moved(self, point: Point, step: np.ndarray) -> Point | None:
+    def moved(self, point: Iterate, step: np.ndarray) -> Iterate | None:
         try:
             trial = self._point(self.space.plus(point.params, step))
         except InputError:  # such as a look-up past the end of a trajectory
             return None
         return trial if trial.is_finite() else None
 
-    def onward(self, before: Point, after: Point, step: np.ndarray) -> np.ndarray:
+    def onward(self, before: Iterate, after: Iterate, step: np.ndarray) -> np.ndarray:
         return self.space.onward(before.params, after.params, step)
 
-    def jitter(self, point: Point, least: float, rng: np.random.Generator) -> np.ndarray:
+    def jitter(self, point: Iterate, least: float, rng: np.random.Generator) -> np.ndarray:
         sizes = np.maximum(abs(point.params), least)
         return np.ravel(self.space.pull(point.params, np.asarray(sizes * rng.standard_normal(sizes.shape))))

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
+from hatvee.lazy import lazy
 from hatvee.solver import jacobian, stopping, trust_region
 from hatvee.solver.interfaces import LinearModel, LinearSolver, Step
 from hatvee.solver.krylov import dot, lanczos, norm
 from hatvee.solver.line_search import Trial, try_step
 from hatvee.solver.system import System
+from hatvee.sparse import DENSE_LIMIT
 
 SOFTEST = 1e-22  # the least curvature that J resolves along a direction, as a fraction of that of diag H
 SMALL = 12  # a problem of up to so many coordinates is searched more widely
@@ -24,6 +27,13 @@ ESCAPES = 1e-3 * 4.0 ** np.arange(10)  # to leave a saddle
 RETREATS = np.concatenate([2.0 ** np.arange(-5, 0), 1 - 2.0 ** -np.arange(2, 24)])
 
 
+class _SoftStep(NamedTuple):
+    """The best step along a direction that seems free, by the rows' own linear model."""
+
+    step: Step
+    clear_decrease: float  # that of the residuals which it clearly changes
+
+
 class Neighbourhood:
     """The cost around the point of `model`, from which `solver` has just computed the Gauss-Newton step."""
 
@@ -33,7 +43,7 @@ class Neighbourhood:
         self._model = model
         self._solver = solver
         self._cost = abs(model.point.cost)
-        self._tolerance = tolerance
+        self._negligible = max(tolerance, stopping.EPSILON) * self._cost
 
     def rounding_error(self, delta: np.ndarray) -> float:
         """How far rounding can move the cost after this step."""
@@ -53,34 +63,49 @@ class Neighbourhood:
         return any(abs(longer - shorter) < 0.1 * abs(shorter) and shorter < 2 for longer, shorter in pairwise(slopes))
 
     def hidden_decrease(self) -> float:
-        """How far the cost can fall along a direction that seems free, only because rounding erased it from H."""
+        """What the soft rows clearly promise along a direction that rounding has erased from H. It is 0 if nothing.
+
+        No straight step need show it, since a stiff term that curves would defeat that.
+        """
+        soft = self._soft_step
+        return soft.clear_decrease if soft and soft.clear_decrease > self._negligible else 0.0
+
+    def find_lower(self) -> Trial | None:
+        """A notably lower point that Gauss-Newton cannot see, if a probe finds one."""
+        return self._follow_soft_step() or self._leave_plateau() or self._leave_saddle()
+
+    @lazy
+    def _soft_step(self) -> _SoftStep | None:
+        """None if the directions that H leaves free have no slope to speak of."""
         direction = self._solver.free_direction(-self._model.gradient)
         if direction is None:
-            return 0.0
+            return None
         slope = -dot(self._model.gradient, direction)
         least_curvature = SOFTEST * dot(self._model.diagonal * direction, direction)
-        negligible = max(self._tolerance, stopping.EPSILON) * self._cost
-        if not (slope > 0 and slope * slope > negligible * least_curvature):
-            return 0.0
+        if not (slope > 0 and slope * slope > self._negligible * least_curvature):
+            return None
         section = jacobian.section(self._system, self._point, direction)
-        curvature = section.curvature + least_curvature
+        length = slope / (section.curvature + least_curvature)
+        clear_fraction = min(max(section.clear_slope / slope, 0.0), 1.0)
+        step = Step(length * direction, length * slope, length * slope)
+        return _SoftStep(step, clear_fraction**2 * step.decrease())
 
-        # A stiff term that curves defeats any straight step. Then only the soft rows can show the decrease.
-        clear_slope = min(max(section.clear_slope, 0.0), slope)
-        promised = clear_slope * clear_slope / curvature
-        if promised > self._least_change(clear_slope / curvature * direction):
-            return promised
+    def _follow_soft_step(self) -> Trial | None:
+        """Where the terms of each row cancel, as for data far from its origin, only a trial can prove a slope."""
+        if self._soft_step is None or self.hidden_decrease():
+            return None
+        step = self._soft_step.step
+        if len(step.delta) <= DENSE_LIMIT:  # then J itself can be factorised, which finds all such directions at once
+            step = jacobian.step_by_qr(self._system, self._model)
+        length = 1.0
+        while self._negligible < step.decrease(length) < math.inf:
+            trial = self._try(length * step.delta)
+            if self._is_notable(trial.gained, trial.delta):
+                return trial
+            length /= 4
+        return None
 
-        # Where the terms of each row cancel, the slope may be mere rounding. Then only a step can show the decrease.
-        length = slope / curvature
-        while negligible < length * slope < math.inf:
-            trial = self._try(length * direction)
-            if self._counts(trial):
-                return trial.gained
-            length /= 16
-        return 0.0
-
-    def leave_plateau(self) -> Trial | None:
+    def _leave_plateau(self) -> Trial | None:
         """A lower point, for a small problem with a variable that has lost its effect, as a huge rate of decay has."""
         diagonal = self._model.diagonal
         if len(diagonal) > SMALL:
@@ -94,9 +119,9 @@ class Neighbourhood:
             for fraction in RETREATS
         )
         best = max(trials, key=lambda trial: trial.gained, default=None)
-        return best if best and self._counts(best) else None
+        return best if best and self._is_notable(best.gained, best.delta) else None
 
-    def leave_saddle(self) -> Trial | None:
+    def _leave_saddle(self) -> Trial | None:
         """A lower point, along the direction in which the cost curves least.
 
         H leaves out the residuals' own curvature. That decides along free directions, and beside large residuals.
@@ -118,7 +143,7 @@ class Neighbourhood:
 
         start = restrict(np.random.default_rng(0).standard_normal(len(scales)))
         nudge = self._try(NUDGE * scales * start / norm(start))
-        if not abs(nudge.gained) > self._least_change(nudge.delta):  # a gauge, or variables that nothing observes
+        if not self._is_notable(abs(nudge.gained), nudge.delta):  # a gauge, or variables that nothing observes
             return None
 
         def times_hessian(u: np.ndarray) -> np.ndarray | None:
@@ -131,13 +156,15 @@ class Neighbourhood:
         spectrum = lanczos(times_hessian, start, restrict)
         if spectrum is None:
             return None
+        if self._soft_step and spectrum.least > -1e-6:  # no saddle but a slope, down which these steps would creep
+            return None
         lower = self._lowest_along(scales * spectrum.direction)
         if lower is None or lower.point is None:
             return None
         # What still has no slope there is unobserved, and stays where it started.
         unobserved = flat & (jacobian.gradient(self._system, lower.point) == 0)
         trial = self._try(lower.delta * ~unobserved)
-        return trial if self._counts(trial) else None
+        return trial if self._is_notable(trial.gained, trial.delta) else None
 
     def _scales(self) -> np.ndarray:
         """For each coordinate, the move that changes the residuals by their own size. It is at most its own size."""
@@ -161,12 +188,12 @@ class Neighbourhood:
                 break
         return best
 
-    def _counts(self, trial: Trial) -> bool:
-        return trial.gained > self._least_change(trial.delta)
+    def _is_notable(self, change: float, delta: np.ndarray) -> bool:
+        return change > self._least_change(delta)
 
     def _least_change(self, delta: np.ndarray) -> float:
         """The least change of the cost that counts after this step."""
-        return self._tolerance * self._cost + 10 * self.rounding_error(delta)
+        return self._negligible + 10 * self.rounding_error(delta)
 
     def _try(self, delta: np.ndarray) -> Trial:
         return try_step(self._system, self._point, delta)
