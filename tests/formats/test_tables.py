@@ -67,6 +67,8 @@ READABLE = {
     "a remark with names": table(f"s {W_FIRST}", header="# time in s, x y z in m, then qw qx qy qz"),
     "another name for z": table(f"s {W_LAST}", ",", "t,x,y,height,qx,qy,qz,qw"),
     "quoted text": table(f"s map {W_FIRST}", ",", "t,note,x,y,z,qw,qx,qy,qz").replace("map", '"a, b; c"'),
+    "a prefix": table(f"s {W_FIRST}", ",", "time,cam_x,cam_y,cam_z,cam_qw,cam_qx,cam_qy,cam_qz"),
+    "PlotJuggler": table(f"s n {W_LAST}", ",", "__time,seq," + ROSTOPIC.split(",", 4)[4].replace("field.", "/odom/")),
     "bare axes": table(f"s {W_FIRST}", ",", "t,x,y,z,w,x,y,z"),
     "unknown names": table(f"s {W_LAST}", ",", "when,x,y,z,a,b,c,d"),
     "rostopic": table(f"late n ns map {W_LAST}", ",", ROSTOPIC),
@@ -201,6 +203,7 @@ X_IO = ",".join(["Time (us)", *(f"Gyroscope {a} (deg/s)" for a in "XYZ"), *(f"Ac
         ("time,gyro_x,gyro_y,gyro_z,accel_x,accel_y,accel_z\n" + samples(SECONDS, GYRO_FIRST), {}),
         ("t,ax,ay,az,wx,wy,wz\n" + samples(NANOSECONDS, ACCEL_FIRST), {}),
         ("t_us,accX_mg,accY_mg,accZ_mg,gyrX_dps,gyrY_dps,gyrZ_dps\n" + samples(MICROSECONDS, "0,0,1000,0,0,90"), {}),
+        (X_IO.replace("Gyroscope", "Rate").replace("Accel", "F") + "\n" + samples(MICROSECONDS, "0,0,90,0,0,1"), {}),
         (samples(NANOSECONDS, ACCEL_FIRST), {"columns": "t ax ay az gx gy gz"}),
         (
             samples(SECONDS, "ok,0,0,1,0,0,90,25"),

@@ -106,6 +106,11 @@ class Header(NamedTuple):
     columns: Columns  # those whose names are known
     labels: list[str]  # all of its names
 
+    def units(self) -> dict[int, Column]:
+        """By their places, the columns that have a known unit in brackets, whatever their names."""
+        columns = [Column(place, _quantity(label)[1], label) for place, label in enumerate(self.labels)]
+        return {c.place: c for c in columns if any(units.find_unit(c.unit, kind) for kind in units.KINDS)}
+
 
 def find_header(lines: list[str], width: int) -> Header:
     """The header among the lines above rows of `width` fields. A line of units below it counts as well."""
@@ -113,7 +118,7 @@ def find_header(lines: list[str], width: int) -> Header:
     for line in lines:
         for labels in _splits(line):
             header = _header(labels, width)
-            is_header = len(header.columns) > 1 or (header.columns and len(labels) == width)
+            is_header = len(header.columns) > 1 or (len(labels) == width and (header.columns or header.units()))
             if is_header and len(header.columns) >= len(best.columns):
                 best = header
             elif len(labels) == len(best.labels):
@@ -190,19 +195,20 @@ def _quantity(label: str) -> tuple[str | None, str]:
         inside = brackets[1].strip()
         if not INDEX.fullmatch(inside):
             return _short_name(BRACKETS.sub("", label)), inside
-    if name := _short_name(label):
-        return name, ""
     for gap in re.finditer(r"[_ ./]|(?<=[a-z])(?=[A-Z])", label):
         name, ending = _short_name(label[: gap.start()]), label[gap.end() :]
         if name and units.find_unit(ending, UNITS.get(name, {})):
             return name, ending
+    if name := _short_name(label):
+        return name, ""
     if len(label) > 1 and units.find_unit(label, units.TIME):  # a column that is just called "seconds"
         return "t", label
     return None, ""
 
 
 def _short_name(label: str) -> str | None:
-    letters = MESSAGE_PATH.sub("", _letters(FRAMES.sub("_", label)))
+    last_levels = "".join(re.split(r"[./]", label)[-2:])  # of a path such as /odom/pose/position/x
+    letters = MESSAGE_PATH.sub("", _letters(FRAMES.sub("_", last_levels)))
     return "t" if TIME.fullmatch(letters) else NAMES.get(letters)
 
 

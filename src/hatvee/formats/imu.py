@@ -101,7 +101,7 @@ def _find_columns(file: OpenTable) -> Columns:
         return {name: named[name] for name in (*NAMES, "nanoseconds") if name in named}
     euroc = by_position(" ".join(NAMES))
     if len(file.fields) == len(NAMES) and file.agrees_with(euroc):
-        return euroc | named
+        return file.with_stated_units(euroc)
     if named:
         cause = f"the header does not name {' '.join(name for name in NAMES if name not in named)}"
     else:

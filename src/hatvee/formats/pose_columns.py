@@ -208,7 +208,7 @@ def _quaternion_order(file: OpenTable, layouts: list[Format], time_unit: str, na
     """TUM if w comes last, and EuRoC if it comes first. Their numbers alone cannot show which."""
     if len(layouts) == 1 and any(name in file.header.columns for name in QUATERNION):
         return layouts[0]
-    stated = _order_in_titles(file.titles)
+    stated = _stated_order(file)
     customary = _customary_order(file, time_unit)
     at_start = _order_of_identity(_first_pose(file))
 
@@ -226,9 +226,10 @@ def _quaternion_order(file: OpenTable, layouts: list[Format], time_unit: str, na
     return orders[0]
 
 
-def _order_in_titles(titles: list[str]) -> Format | None:
-    """The order in a header such as "time, position (x y z), quaternion (w x y z)"."""
-    letters = re.sub(r"\bq_?|[\W_]", "", " ".join(title[:1000] for title in titles).lower())
+def _stated_order(file: OpenTable) -> Format | None:
+    """The order in a header whose names are not known: "quaternion (w x y z)", or "cam_w, cam_x, cam_y, cam_z"."""
+    text = " ".join(title[:1000] for title in file.titles).lower()
+    letters = "".join(re.findall(r"(?<![a-z])(?:[a-z]*q)?([wxyz]+)(?![a-z])", text))
     if "wxyz" in letters:
         return EUROC
     return TUM if "xyzw" in letters else None

@@ -126,13 +126,16 @@ class OpenTable(NamedTuple):
 
     def with_stated_units(self, columns: Columns) -> Columns:
         """These columns, with the units that the header gives to those which have none."""
-        stated = {column.place: (name, column) for name, column in self.header.columns.items()}
+        named = {column.place: name for name, column in self.header.columns.items()}
+        only_units = self.header.units()
         merged = dict(columns)
         for name, column in columns.items():
-            if not column.unit and column.place in stated:
-                header_name, in_header = stated[column.place]
-                if UNITS.get(header_name) is UNITS.get(name):
-                    merged[name] = in_header
+            if column.unit:
+                continue
+            if column.place not in named:
+                merged[name] = only_units.get(column.place, column)
+            elif UNITS.get(named[column.place]) is UNITS.get(name):
+                merged[name] = self.header.columns[named[column.place]]
         return merged
 
     def read(self, columns: Columns) -> Table:

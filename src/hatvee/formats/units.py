@@ -41,6 +41,7 @@ ACCELERATION = {
     "g": Unit(GRAVITY, "gs?"),
     "mg": Unit(GRAVITY / 1000, "mg"),
 }
+KINDS = TIME, LENGTH, SPEED, ANGLE, TURN_RATE, ACCELERATION
 
 
 def find_unit(text: str, units: Units) -> str | None:
