@@ -70,7 +70,7 @@ def every_point(poses=400, points=500):
     R, p = SO3.random((poses, 1), rng=0), np.random.default_rng(0).standard_normal((points, 3))
     peers = {
         "SciPy": partial(R.as_scipy().apply, p),
-        "NumPy, given matrices": partial(np.matmul, p, R[:, 0].as_matrix().mT),
+        "NumPy, given matrices": partial(np.matmul, p, R[:, 0].as_matrix().swapaxes(-1, -2)),
     }
     return compare(f"SO3 apply, {poses} on each of {points} points", partial(R.apply, p), peers)
 

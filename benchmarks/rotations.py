@@ -49,7 +49,7 @@ def any_dimension():
 def joint_diagonalisation(n=50, count=20, noise=0.01, same_cost=1e-9):
     G, E = hv.SO(n), rng.standard_normal((count, n, n))
     Q = G.random(rng=rng).as_matrix()
-    C = Q * rng.standard_normal((count, 1, n)) @ Q.T + noise * (E + E.mT)
+    C = Q * rng.standard_normal((count, 1, n)) @ Q.T + noise * (E + E.swapaxes(-1, -2))
     total = np.sum(C**2)
 
     def cost(R):

@@ -117,7 +117,7 @@ def main():
 
     imu, bias_sigma = np.array([0, 0, -1.0, 0, 2.0, 0]), np.repeat([0.01, 0.05], 3)
     path, J = hv.value_and_jacobian(flight)(imu, np.linspace(0, 8, 201))
-    covariances = J * bias_sigma**2 @ J.mT
+    covariances = J * bias_sigma**2 @ J.swapaxes(-1, -2)
     print(f"After 8 s the body is at {path[-1].round(3)} m, with σ = {np.sqrt(covariances[-1].diagonal()).round(3)} m")
     draw(file, path, covariances)
     print(f"Drew {file}")

@@ -33,7 +33,7 @@ def icp(scan, target, reach):
     tree = KDTree(target)
     patches = target[tree.query(target, k=12)[1]]
     patches -= patches.mean(axis=1, keepdims=True)
-    normals = np.linalg.eigh(patches.mT @ patches)[1][:, :, 0]
+    normals = np.linalg.eigh(patches.swapaxes(-1, -2) @ patches)[1][:, :, 0]
 
     pose, errors = SE3.identity(), []
     for _ in range(30):

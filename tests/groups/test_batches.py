@@ -95,7 +95,7 @@ def test_broadcasting(a, b, rng):
     X, Y, p = SE3.random(a, rng), SE3.random(b, rng), rng.normal(size=(*b, 3))
     M = X.as_matrix()
     assert_allclose((X @ Y).as_matrix(), M @ Y.as_matrix(), atol=1e-14, strict=True)
-    assert_allclose(X.apply(p), np.matvec(M[..., :3, :3], p) + M[..., :3, 3], atol=1e-14, strict=True)
+    assert_allclose(X.apply(p), (M[..., :3, :3] @ p[..., None])[..., 0] + M[..., :3, 3], atol=1e-14, strict=True)
     assert_allclose((X + (Y - X)).as_matrix(), Y.broadcast_to((X @ Y).shape).as_matrix(), atol=1e-14, strict=True)
 
 

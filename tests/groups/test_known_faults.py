@@ -75,7 +75,7 @@ def test_long_chain_stays_on_the_group(G, dtype, rng):
     for _ in range(5000):
         X = X @ step
     R = X.as_matrix()[:, : G.point_size, : G.point_size]
-    close(R.mT @ R - np.eye(G.point_size), 0, 16 * np.finfo(dtype).eps)
+    close(R.swapaxes(-1, -2) @ R - np.eye(G.point_size), 0, 16 * np.finfo(dtype).eps)
 
 
 def test_jacobian_of_log_is_not_left_out():

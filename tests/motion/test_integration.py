@@ -29,7 +29,7 @@ def test_law_8_the_exponential_solves_the_linear_equation(G, side, rng):
 def test_law_26_constant_velocity_however_the_time_is_cut(G, side, rng):
     X0, v, dt = G.random(rng=rng), 0.5 * rng.normal(size=G.dof), rng.uniform(0, 0.02, 150)
     path = hv.integrate(X0, np.tile(v, (150, 1)), dt, side)
-    t = np.cumulative_sum(dt, include_initial=True)
+    t = np.append(0, np.cumsum(dt))
     assert_allclose(path.as_matrix(), times_on(side)(X0.as_matrix(), expm(t[:, None, None] * G.hat(v))), atol=1e-12)
 
 

@@ -140,3 +140,8 @@ def test_a_second_number_is_named_as_a_wrong_side():
     for derivative in spline.velocity, spline.acceleration:
         with pytest.raises(hv.InputError, match="the side is 0.1; it must be 'right' or 'left'"):
             derivative(0.5, 0.1)
+
+
+def test_a_spline_keeps_float32():
+    spline, t = Spline(SE3.random(5, rng=0).astype(np.float32), 0, 1), np.array([0.5], np.float32)
+    assert spline.at(t).dtype == spline.velocity(t).dtype == spline.acceleration(t).dtype == np.float32

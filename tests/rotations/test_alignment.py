@@ -1,5 +1,7 @@
 """The nearest rotation to a matrix, and the rotation that best aligns vectors."""
 
+import pickle
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -137,3 +139,12 @@ def test_an_infinite_weight_is_the_limit_of_large_ones(n, rng):
     exact, nearly = (SO(n).align_vectors(a, b, [first, *range(1, 8)]) for first in (np.inf, 1e9))
     assert exact.approx_equal(nearly, 1e-5)
     assert_allclose(exact.apply(b[0]) / np.linalg.norm(b[0]), a[0] / np.linalg.norm(a[0]), atol=1e-14)
+
+
+@pytest.mark.parametrize("G", [SO3, hv.SE(5)])
+def test_a_problem_with_whole_array_steps_pickles(G, rng):
+    X = G.random(rng=rng)
+    problem = hv.Problem()
+    x = problem.variable(X + np.full(G.dof, 0.1))
+    problem.add(lambda x: G.from_matrix(x.as_matrix(), project=True) - X, x)
+    assert pickle.loads(pickle.dumps(problem)).solve()[x].approx_equal(X, 1e-6)

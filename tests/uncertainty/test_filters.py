@@ -162,7 +162,7 @@ def test_covariances_stay_symmetric_and_positive_with_a_vague_prior_and_a_sharp_
         g = hv.predict(g, move, u, noise=1e-12)
         g, _ = hv.update(g, position, g.mean.translation, covariance=1e-10)
         if k < 10 or k % 100 == 0:
-            assert (g.cov == g.cov.mT).all() and (np.linalg.cholesky(g.cov).diagonal(0, 1, 2) > 0).all()
+            assert (g.cov == g.cov.swapaxes(-1, -2)).all() and (np.linalg.cholesky(g.cov).diagonal(0, 1, 2) > 0).all()
 
 
 def test_each_filter_of_a_batch_has_its_own_gate():

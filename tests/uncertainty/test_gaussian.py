@@ -209,3 +209,39 @@ def test_an_extended_pose_gives_its_pose_and_rotation(side, rng, random_cov):
     np.testing.assert_allclose(g.as_ros(), pose.as_ros(), atol=1e-16)
     with pytest.raises(InputError, match="no part 'velocity'; it has pose, rotation"):
         g.marginal("velocity")
+
+
+MASKED = np.ma.masked_equal([[1.0, 2.0, 3.0], [-9999, 2.0, 3.0]], -9999)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: SO3.exp(MASKED),
+        lambda: SE3.from_parts(translation=MASKED),
+        lambda: SO3.align_vectors(MASKED, np.ones((2, 3))),
+        lambda: Gaussian(MASKED, 1),
+        lambda: hv.mean(MASKED),
+        lambda: hv.mean(SO3.identity(2), MASKED[:, 0]),
+        lambda: hv.update(Gaussian(np.zeros(3), 1), lambda x: x, MASKED, sigma=1),
+        lambda: hv.integrate(SO3.identity(), MASKED, 0.1),
+        lambda: hv.preintegrate([0, 1], gyro=MASKED, accel=np.ones((2, 3)), gyro_density=1, accel_density=1),
+        lambda: hv.Spline(SO3.identity(5), 0, 1).at(MASKED[:, 0]),
+    ],
+)
+def test_a_masked_number_is_never_used(call):
+    with pytest.raises(InputError, match="mask"):
+        call()
+
+
+@pytest.mark.parametrize("n", [2, 30])
+def test_a_captured_float64_origin_is_not_rounded_to_float32(n):
+    origin = np.full(n, 5.4e6 + 0.234)
+    moved = hv.propagate(lambda x: x + origin, Gaussian(np.zeros(n, np.float32), 1))
+    np.testing.assert_allclose(moved.mean, origin, rtol=0, atol=1e-6)
+
+
+def test_euler_angles_keep_float32():
+    angles = np.array([0.1, 0.2, 0.3], np.float32)
+    g = Gaussian.from_euler("ZYX", angles, np.eye(6, dtype=np.float32), translation=angles)
+    assert g.cov.dtype == g.as_euler("ZYX").dtype == np.float32

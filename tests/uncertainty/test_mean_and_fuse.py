@@ -133,7 +133,7 @@ def test_batches_of_vectors_fuse_by_their_information(rng, random_cov):
     cov = np.linalg.inv(information.sum(1))
     for fused in (hv.fuse(g, axis=1), hv.fuse(g[:, 0], g[:, 1], g[:, 2])):
         np.testing.assert_allclose(fused.cov, cov)
-        np.testing.assert_allclose(fused.mean, np.matvec(cov, np.matvec(information, g.mean).sum(1)))
+        np.testing.assert_allclose(fused.mean, (cov @ (information @ g.mean[..., None]).sum(1))[..., 0])
 
 
 def test_each_fusion_of_a_batch_is_its_own(rng, random_cov):

@@ -384,12 +384,12 @@ def _read_element(manifold: Description, params: Array) -> Manifold:
 
 def _reduce_type(manifold: Any) -> str | storage.Record:
     description = describe(manifold)
-    if description is manifold:
-        return manifold.__qualname__  # pickle finds a user's class by its name
+    if isinstance(description, type):
+        return description.__qualname__  # pickle finds a user's class by its name
     return storage.record("Manifold.type", 2, description=description)
 
 
-copyreg.pickle(ManifoldType, _reduce_type)  # type: ignore[arg-type]
+copyreg.pickle(ManifoldType, _reduce_type)
 
 
 # Arguments

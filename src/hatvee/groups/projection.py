@@ -18,19 +18,26 @@ _SWEEPS = 5  # of Jacobi's method, over all six planes
 def nearest(group: type[Group]) -> Formula:
     """The nearest rotation matrix R to a matrix M. Its derivative follows from RᵀM being symmetric."""
     n = group.matrix_size
-    compiled = Formula(partial(_by_angle if n == 2 else _by_quaternion, group), (n, n), (), name="project")
-
-    def rotation(M: Array) -> Array:
-        tie = 4 * n * float(namespace(M).finfo(M.dtype).eps)  # a relative difference that is only rounding
-        if n <= 3 and namespace(M) is np:  # a call of LAPACK would take longer than the whole of this
-            return compiled.call(np.asarray(M, np.float64), tie)
-        return _by_svd(M, tie)
 
     def pullback(cotangent: Array, R: Array, M: Array) -> tuple[Array]:
         A = R.T @ cotangent
         return (R @ _sylvester(n)(R.T @ M, A - A.T),)
 
-    return Formula(lambda M: step(rotation, (n, n), M), (n, n), pullback=pullback)
+    return Formula(lambda M: step(partial(_nearest_matrix, group), (n, n), M), (n, n), pullback=pullback)
+
+
+def _nearest_matrix(group: type[Group], M: Array) -> Array:
+    n = group.matrix_size
+    tie = 4 * n * float(namespace(M).finfo(M.dtype).eps)  # a relative difference that is only rounding
+    if n <= 3 and namespace(M) is np:  # a call of LAPACK would take longer than the whole of this
+        return _closed_form(group).call(np.asarray(M, np.float64), tie)
+    return _by_svd(M, tie)
+
+
+@cache
+def _closed_form(group: type[Group]) -> Formula:
+    n = group.matrix_size
+    return Formula(partial(_by_angle if n == 2 else _by_quaternion, group), (n, n), (), name="project")
 
 
 def _by_svd(matrix: Array, tie: float) -> Array:

@@ -72,7 +72,7 @@ class Preintegrated(namedtuple("Preintegrated", ["delta", "dt", "cov", "bias", "
         """
         return Preintegrated(*(field[index] for field in self))
 
-    def __getitem__(self, index: Any) -> Preintegrated:  # type: ignore[override]
+    def __getitem__(self, index: Any) -> Preintegrated:
         return self.select(index)
 
     def __len__(self) -> int:

@@ -17,7 +17,7 @@ import numpy as np
 from hatvee import memory, storage
 from hatvee.calculus import Scalar, Vector, jit
 from hatvee.errors import InputError
-from hatvee.expr import Traced
+from hatvee.expr import Traced, constant
 from hatvee.groups import Group, Side
 from hatvee.groups.manifold import Array, is_right, whole_number
 from hatvee.lazy import lazy
@@ -25,7 +25,6 @@ from hatvee.motion.integration import G, batch_of
 from hatvee.motion.times import lookup, number, require_inside
 from hatvee.motion.trajectory import Trajectory
 from hatvee.runtime import Formula, as_array
-from hatvee.solver import Problem
 
 # For `fit`
 SUPPORT = 1e-3  # a control is loose if the squares of its weights at the samples sum to less
@@ -87,7 +86,7 @@ def _evaluate(segment: Segment, what: str, on_right: bool) -> Any:
     weights = 1 - np.cumsum(_basis(u, degree)[:-1])  # λ
     rates = _basis(u, degree - 1) / dt  # λ'
     bends = _difference(_basis(u, degree - 2)) / dt**2 if degree > 1 else [0.0]  # λ''
-    v = a = np.zeros(X.dof)
+    v = a = constant(np.zeros(X.dof))
     for (C, D), weight, rate, bend in zip(pairwise(controls), weights, rates, bends, strict=True):
         d = D - C
         step = X.exp(weight * d)
@@ -103,9 +102,9 @@ def _evaluate(segment: Segment, what: str, on_right: bool) -> Any:
 
 def _basis(u: Array, degree: int) -> Array:
     """The weights of a segment's controls in an ordinary B-spline, by Cox and de Boor's recurrence."""
-    b = np.ones(1)
+    b = constant(np.ones(1))
     for k in range(1, degree + 1):
-        j = np.arange(k + 1)
+        j = constant(np.arange(k + 1.0))
         b = ((u + (k - j)) * np.hstack([0.0, b]) + (j + 1 - u) * np.hstack([b, 0.0])) * (1 / k)
     return b
 
@@ -170,6 +169,8 @@ class Spline(Generic[G]):
         >>> hv.Spline.fit(t, SO2.from_angle(t**2), dt=0.25).acceleration(0.4).round(6)
         array([2.])
         """
+        from hatvee.solver import Problem  # only here, so that reading a trajectory does not wait for the solver
+
         path = Trajectory(times, X)
         dt = number(dt, "dt", positive=True)
         degree = _checked_degree(degree)

@@ -8,6 +8,7 @@ import numpy as np
 
 from hatvee.calculus import Vector, jacobian, jit
 from hatvee.errors import InputError, require
+from hatvee.expr import constant
 from hatvee.groups import SE2, SE3, SE23, SO2, SO3, Array, Sim3
 from hatvee.groups.euler import axes
 from hatvee.groups.manifold import array
@@ -79,7 +80,7 @@ def _euler_jacobian(X: Any, angles: Vector, seq: str, degrees: bool) -> Array:
     turn = jacobian(lambda angles: SO3.from_euler(seq, angles, degrees))(angles)
     if type(X) is SO3:
         return turn
-    zero = np.zeros((3, 3))
+    zero = constant(np.zeros((3, 3)))
     return np.block([[X.rotation.as_matrix().T, zero], [zero, turn]])
 
 

@@ -122,7 +122,7 @@ class Gaussian(Generic[T]):
         cov = self._cov
         if isinstance(X, Group):
             cov = congruence((X.inverse() if side == "right" else X).adjoint(), cov)
-        return _assembled(self._form._replace(side=side), self._data, cov)
+        return assembled(self._form._replace(side=side), self._data, cov)
 
     def marginal(self, name: str) -> Gaussian[Any]:
         """The Gaussian of one part of a Product, of the `"pose"` of an SE23, or of the `"rotation"` of a pose.
@@ -315,10 +315,11 @@ def gaussian_of(mean: Any, cov: Array, side: Side, batch: Shape = ()) -> Gaussia
     if cov.shape[:-2] != batch:
         cov = namespace(cov).broadcast_to(cov, (*batch, *cov.shape[-2:]))
     kind = type(mean) if isinstance(mean, Manifold) else ARRAY
-    return _assembled(Form(kind, tuple(params.shape), side), params, cov)
+    return assembled(Form(kind, tuple(params.shape), side), params, cov)
 
 
-def _assembled(form: Form, data: Array, cov: Array) -> Gaussian[Any]:
+def assembled(form: Form, data: Array, cov: Array) -> Gaussian[Any]:
+    """The Gaussian with these fields, unchecked and not copied."""
     gaussian = object.__new__(Gaussian)
     gaussian._form = form
     gaussian._data = data

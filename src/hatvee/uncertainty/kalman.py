@@ -25,9 +25,10 @@ from hatvee.groups.manifold import array
 from hatvee.uncertainty import matrices
 from hatvee.uncertainty.gaussian import Form, Gaussian
 from hatvee.uncertainty.matrices import as_matrix, congruence, regular, symmetric, whitener
+from hatvee.uncertainty.models import Model, refuse_not_finite
 from hatvee.uncertainty.points import like, minus, numbers, plus
 from hatvee.uncertainty.propagation import noise_conditions, spread
-from hatvee.uncertainty.steps import Model, Step, blame, noise_shape, run
+from hatvee.uncertainty.steps import Algebra, Outputs, Step, noise_shape, run
 
 T = TypeVar("T")
 
@@ -114,11 +115,20 @@ def _check_gate(given: Any) -> None:
 
 
 def _explain(
-    sound: np.ndarray, outputs: Any, measure: Any, z: Any, sigma: Array, R: Array, gate: Array, *args: Any
+    valid: np.ndarray,
+    outputs: Outputs,
+    measure: Callable[..., Any],
+    z: Any,
+    sigma: Array,
+    R: Array,
+    gate: Array,
+    *args: Any,
 ) -> NoReturn:
-    residual, S = outputs[2:4]
+    """Raise the error for the first cause of a fault."""
+    _, _, residual, S, _, _ = outputs
     measured = array(numbers(z), "z")
-    require_finite(measured, int(measured.ndim > 0 and residual.shape[-1] > 1), "the measurement")
+    is_vector = measured.ndim > 0 and residual.shape[-1] > 1
+    require_finite(measured, 1 if is_vector else 0, "the measurement")
     if sigma is not None:
         sigma = array(sigma, "sigma")
         require((sigma >= 0) & (sigma < np.inf), sigma, "sigma", "it must be finite and not negative")
@@ -126,26 +136,35 @@ def _explain(
         matrices.covariance(R, S.shape[-1], "the measurement's covariance")
     finite = np.isfinite(residual).all(-1) & np.isfinite(S).all((-2, -1))
     rule = "it must be positive definite, so give the measurement some noise in every direction"
-    require(sound | ~finite, S, "the innovation's covariance", rule)
-    blame(sound, measure, args)
+    require(valid | ~finite, S, "the innovation's covariance", rule)
+    refuse_not_finite(valid, measure, args)
 
 
-def _shapes(
+def _extra_shapes(
     model: Model, z: Layout | None, sigma: Layout | None, R: Layout | None, gate: Layout | None
 ) -> tuple[Shape | None, ...]:
+    return (
+        _z_shape(model, z),
+        _sigma_shape(sigma, model.size),
+        noise_shape(R, model.size, "the measurement's covariance"),
+        None if gate is None else (),
+    )
+
+
+def _z_shape(model: Model, z: Layout | None) -> Shape:
+    """The shape of one filter's measurement."""
     kind, shape = z or (None, ())
     # A number and a vector of length 1 stand for each other, so the model's result may have such axes to spare.
-    forms = [model.shape or (1,), tuple(n for n in model.shape if n > 1) or (1,)]
+    candidates = [model.shape or (1,), tuple(n for n in model.shape if n > 1) or (1,)]
     if math.prod(model.shape) == 1 and not (shape and model.shape):
-        forms.append(())
-    element = next((form for form in forms if kind is model.kind and shape[len(shape) - len(form) :] == form), None)
-    if element is None:
-        raise InputError(
-            f"{model.formula.name} returns {_described(model.kind, model.shape)}, but z is "
-            f"{_described(kind, shape)}; they must agree, apart from z's batch axes"
-        )
-    covariance = noise_shape(R, model.size, "the measurement's covariance")
-    return element, _sigma_shape(sigma, model.size), covariance, None if gate is None else ()
+        candidates.append(())
+    for candidate in candidates:
+        if kind is model.kind and shape[len(shape) - len(candidate) :] == candidate:
+            return candidate
+    raise InputError(
+        f"{model.formula.name} returns {_described(model.kind, model.shape)}, but z is "
+        f"{_described(kind, shape)}; they must agree, apart from z's batch axes"
+    )
 
 
 def _sigma_shape(sigma: Layout | None, size: int) -> Shape | None:
@@ -171,30 +190,40 @@ def _described(kind: Any, shape: Shape) -> str:
     return "neither an element nor an array"
 
 
-def _make(
-    reset: bool, model: Model, side: Side, shape: Shape, *others: Any
-) -> tuple[Callable[..., tuple[Array, ...]], Form]:
-    # h ⊖ z = -r on a group. On any manifold, its coordinates are those of z, whatever the state.
-    linearised = model.linearised(
-        side, lambda h, z: np.ravel(minus(h, like(h, z.reshape(model.shape)), side)), len(shape)
-    )
-    _, kind, state_side, _ = model.uncertain[0]
+def _algebra(reset: bool, model: Model, z_side: Side, z_shape: Shape, *other_shapes: Shape | None) -> Algebra:
+    def error_of(h: Any, z: Array) -> Array:
+        """h ⊖ z, which on a group is -r. On any manifold its coordinates are those of z, whatever the state."""
+        return np.ravel(minus(h, like(h, z.reshape(model.shape)), z_side))
+
+    linearised = model.linearised(z_side, error_of, len(z_shape))
+    state = model.uncertain[0]
 
     def algebra(
         z: Array, sigma: Array, R: Array, gate: Array, covariances: tuple[Array, ...], arrays: list[Array]
-    ) -> Any:
-        error, jacobians = linearised(z, *arrays)
-        x = arrays[0] if kind is ARRAY else kind._of(arrays[0])
+    ) -> Outputs:
+        x = arrays[0] if state.kind is ARRAY else state.kind._of(arrays[0])
+        P = covariances[0]
         R = as_matrix(R, model.size) if sigma is None else _squared(np.broadcast_to(sigma, (model.size,)))
-        holds = noise_conditions(R)
+        noise_holds = noise_conditions(R)
+
+        error, jacobians = linearised(z, *arrays)
         R, S = _innovation(jacobians, covariances, R)
-        delta, cov, r, chi2, valid = _correction(error, jacobians[0], covariances[0], R, _whitener(S), holds)
-        return _outcome(x, covariances[0], *_moved(x, delta, state_side, reset), cov, r, S, chi2, valid, gate)
+        W = _whitener(S)
+        r, chi2, delta, cov = _correction(error, jacobians[0], P, R, W)
+        mean, G = _moved(x, delta, state.side, reset)
+        cov = congruence(G, cov)
+        if gate is not None:
+            mean, cov = _gated(chi2, gate, mean, cov, arrays[0], P)
+        return mean, cov, r, S, chi2, _fault(noise_holds, W, chi2, mean, cov)
 
-    return algebra, Form(kind, model.formula.shapes[0], state_side)
+    return Algebra(algebra, Form(state.kind, model.formula.shapes[0], state.side))
 
 
-_WITH_RESET, _WITHOUT_RESET = (Step(4, _shapes, partial(_make, reset), _explain) for reset in (True, False))
+_WITH_RESET = Step(4, _extra_shapes, partial(_algebra, True), _explain)
+_WITHOUT_RESET = Step(4, _extra_shapes, partial(_algebra, False), _explain)
+
+# The pieces of the algebra
+
 _whitener = jit(whitener)  # which takes tensors of any size
 
 
@@ -212,14 +241,15 @@ def _innovation(jacobians: Matrix, covariances: Matrix, noise: Matrix) -> tuple[
 
 
 @jit
-def _correction(error: Vector, H: Matrix, P: Matrix, R: Matrix, W: Matrix, holds: Vector) -> tuple[Array, ...]:
+def _correction(error: Vector, H: Matrix, P: Matrix, R: Matrix, W: Matrix) -> tuple[Array, ...]:
+    """r, χ², δ and the covariance before the reset, for WᵀW = S⁻¹."""
     r = -error
     K = (H @ P).T @ W.T @ W
     white = W @ r
     # Joseph's form, which an error in K does not make indefinite, without the n × n product K H.
     shrunk = P - K @ (H @ P)
     cov = symmetric(shrunk - shrunk @ H.T @ K.T + K @ R @ K.T)
-    return K @ r, cov, r, white @ white, np.all(holds) & regular(W)
+    return r, white @ white, K @ r, cov
 
 
 @jit
@@ -235,21 +265,12 @@ def _moved(x: Vector, delta: Vector, side: Side, reset: bool) -> tuple[Array, Ar
 
 
 @jit
-def _outcome(
-    x: Vector,
-    P: Matrix,
-    mean: Vector,
-    G: Matrix,
-    cov: Matrix,
-    r: Vector,
-    S: Matrix,
-    chi2: Scalar,
-    valid: Scalar,
-    gate: Scalar,
-) -> tuple[Array, ...]:
-    cov = congruence(G, cov)
-    if gate is not None:
-        mean = np.where(chi2 <= gate, mean, numbers(x))
-        cov = np.where(chi2 <= gate, cov, symmetric(P))
+def _gated(chi2: Scalar, gate: Scalar, mean: Vector, cov: Matrix, prior_mean: Vector, P: Matrix) -> tuple[Array, Array]:
+    accepted = chi2 <= gate
+    return np.where(accepted, mean, prior_mean), np.where(accepted, cov, symmetric(P))
+
+
+@jit
+def _fault(noise_holds: Vector, W: Matrix, chi2: Scalar, mean: Vector, cov: Matrix) -> Array:
     finite = np.isfinite(chi2 + np.sum(mean) + np.trace(cov))
-    return mean, cov, r, S, chi2, np.where((valid != 0) & finite, 0.0, 1.0)
+    return np.where(np.all(noise_holds) & regular(W) & finite, 0.0, 1.0)

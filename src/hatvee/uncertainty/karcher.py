@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from hatvee.errors import InputError
-from hatvee.expr import constant
+from hatvee.expr import Shape, constant
 from hatvee.groups import Array, Group, Manifold
 from hatvee.groups.access import formula_on, formulas_of
 from hatvee.runtime import Sum, finite_only
@@ -45,7 +45,7 @@ class _Karcher:
         terms = formula_on(manifold, "mean", self._terms, manifold, (), manifold, several=True)
         self._equal_sums = Sum(terms, varying=1)
         self._weighted_sums = Sum(terms, varying=2)
-        step_takes = [manifold, (), (), *(y.shape for y in terms.graph.outputs)]
+        step_takes: list[type[Manifold] | Shape] = [manifold, (), (), *(y.shape for y in terms.graph.outputs)]
         self._step = formula_on(manifold, "mean", self._stepped, *step_takes, several=True, rules=finite_only)
 
     def mean(self, samples: np.ndarray, weights: np.ndarray | None) -> Array:

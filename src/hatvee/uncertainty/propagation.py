@@ -16,8 +16,9 @@ from hatvee.groups import Array, Side
 from hatvee.groups.manifold import is_right
 from hatvee.uncertainty.gaussian import Form, Gaussian
 from hatvee.uncertainty.matrices import as_matrix, conditions, congruence, covariance, symmetric
+from hatvee.uncertainty.models import Model, refuse_not_finite
 from hatvee.uncertainty.points import like, numbers
-from hatvee.uncertainty.steps import Model, Step, blame, noise_shape, run
+from hatvee.uncertainty.steps import Algebra, Outputs, Step, noise_shape, run
 
 T = TypeVar("T")
 
@@ -55,13 +56,13 @@ def predict(state: Gaussian[T], motion: Callable[..., Any], *args: Any, noise: A
     return run(_STEP, motion, state._form.side, (noise, state) + args)[0]
 
 
-def _explain(sound: np.ndarray, outputs: Any, function: Callable[..., Any], noise: Array, *args: Any) -> NoReturn:
+def _explain(valid: np.ndarray, outputs: Outputs, function: Callable[..., Any], noise: Array, *args: Any) -> NoReturn:
     if noise is not None:
         covariance(noise, outputs[1].shape[-1], "the noise")
-    blame(sound, function, args)
+    refuse_not_finite(valid, function, args)
 
 
-def _shapes(model: Model, noise: Layout | None) -> tuple[Shape | None]:
+def _extra_shapes(model: Model, noise: Layout | None) -> tuple[Shape | None]:
     if sum(length > 1 for length in model.shape) > 1:
         raise InputError(
             f"{model.formula.name} returned a batch or a matrix, with numbers of shape {model.shape}; write it for "
@@ -70,25 +71,26 @@ def _shapes(model: Model, noise: Layout | None) -> tuple[Shape | None]:
     return (noise_shape(noise, model.size, "the noise"),)
 
 
-def _make(model: Model, side: Side, *_: Any) -> tuple[Callable[..., tuple[Array, ...]], Form]:
+def _algebra(model: Model, side: Side, *extra_shapes: Shape | None) -> Algebra:
     # A Gaussian number is a vector of length 1, so a result that is built of some has axes of length 1 to spare.
     linearised = model.linearised(side, lambda y: like(y, numbers(y).ravel()))
 
-    def algebra(noise: Array, covariances: tuple[Array, ...], arrays: list[Array]) -> tuple[Array, ...]:
+    def algebra(noise: Array, covariances: tuple[Array, ...], arrays: list[Array]) -> Outputs:
         y, jacobians = linearised(*arrays)
         noise = as_matrix(noise, model.size)
         return _carried(numbers(y), jacobians, covariances, noise, noise_conditions(noise))
 
-    return algebra, Form(model.kind, (math.prod(model.shape),), side)
+    return Algebra(algebra, Form(model.kind, (math.prod(model.shape),), side))
 
 
-_STEP = Step(1, _shapes, _make, _explain)
+_STEP = Step(1, _extra_shapes, _algebra, _explain)
 
 
 @jit
-def _carried(y: Vector, jacobians: Matrix, covariances: Matrix, noise: Matrix, holds: Vector) -> tuple[Array, ...]:
+def _carried(y: Vector, jacobians: Matrix, covariances: Matrix, noise: Matrix, holds: Vector) -> Outputs:
     cov = spread(jacobians, covariances, noise)
-    return y, cov, np.where(np.all(holds) & np.isfinite(np.sum(y) + np.trace(cov)), 0.0, 1.0)
+    finite = np.isfinite(np.sum(y) + np.trace(cov))
+    return y, cov, np.where(np.all(holds) & finite, 0.0, 1.0)
 
 
 def spread(jacobians: Array, covariances: Array, noise: Array) -> Array:

@@ -37,7 +37,7 @@ def _formula(n: int) -> Formula:
     def pullback(C: Array, E: Array, M: Array, norm: Array) -> tuple[Array, Array]:
         return slope(M.T, C, norm), np.zeros_like(norm)
 
-    return Formula(lambda M, norm: step(_in_pieces, (n, n), M, norm), (n, n), (), pullback=pullback)
+    return Formula(lambda M, norm: step(_exp_in_pieces, (n, n), M, norm), (n, n), (), pullback=pullback)
 
 
 def slope(M: Array, B: Array, norm: Array) -> Array:
@@ -55,6 +55,11 @@ def exp_stack(M: Array, norm: Array) -> Array:
     for k in range(most):
         E = E @ E if k < least else xp.where(k < s, E @ E, E)
     return E
+
+
+@in_pieces
+def _exp_in_pieces(M: Array, norm: Array) -> Array:
+    return exp_stack(M, norm)
 
 
 def exp_single(M: np.ndarray, norm: float, I: np.ndarray) -> np.ndarray:
@@ -77,6 +82,3 @@ def _taylor(M: Array, factors: Array, I: Array, stack: Callable[..., Array], tim
     square = times(M, M)
     powers = stack([I, M, square, times(square, M), times(square, square)])
     return reduce(times, times(factors, powers.reshape(5, math.prod(M.shape))).reshape(powers.shape))
-
-
-_in_pieces = in_pieces(exp_stack)
