@@ -34,10 +34,11 @@ def exponential(M: Array, norm: Array) -> Array:
 
 @cache
 def _formula(n: int) -> Formula:
-    def pullback(C: Array, E: Array, M: Array, norm: Array) -> tuple[Array, Array]:
-        return slope(M.T, C, norm), np.zeros_like(norm)
+    return Formula(lambda M, norm: step(_exp_in_pieces, (n, n), M, norm), (n, n), (), pullback=_pullback)
 
-    return Formula(lambda M, norm: step(_exp_in_pieces, (n, n), M, norm), (n, n), (), pullback=pullback)
+
+def _pullback(C: Array, E: Array, M: Array, norm: Array) -> tuple[Array, Array]:
+    return slope(M.T, C, norm), np.zeros_like(norm)
 
 
 def slope(M: Array, B: Array, norm: Array) -> Array:
