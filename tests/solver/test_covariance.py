@@ -43,7 +43,7 @@ def test_marginals_are_on_the_right_as_gtsams_are(n, rng):
     j = (i + np.repeat([1, 3], n)) % n
     A = rng.normal(size=(2 * n, 6, 9))
     Z = X[i].between(X[j]) + rng.normal(0, 0.02, (2 * n, 6))
-    compare_with_gtsam(X, i, j, Z, A @ A.mT, np.arange(1, n))
+    compare_with_gtsam(X, i, j, Z, A @ A.swapaxes(-1, -2), np.arange(1, n))
 
 
 def test_marginals_of_sphere2500(data):

@@ -18,7 +18,7 @@ def check(rng, N, m, W, **noise):
     x = problem.variable(np.zeros(2))
     term = problem.add(linear, x, A, b, **noise)
     solution = problem.solve()
-    H = (A.mT @ W @ A).sum(0)
+    H = (A.swapaxes(-1, -2) @ W @ A).sum(0)
     e = A @ np.linalg.solve(H, np.einsum("nia,nij,nj->a", A, W, b)) - b
     np.testing.assert_allclose(solution.residuals(term), e, atol=1e-10)
     np.testing.assert_allclose(solution.cost, np.einsum("ni,nij,nj", e, W, e))
@@ -32,7 +32,7 @@ def test_every_shape(rng, N, m):
         check(rng, N, m, np.eye(m) / np.broadcast_to(sigma, (N, m))[:, None] ** 2, sigma=sigma)
     for shape in [(m, m), (N, m, m)]:
         L = rng.normal(size=shape)
-        C = L @ L.mT + np.eye(m)
+        C = L @ L.swapaxes(-1, -2) + np.eye(m)
         check(rng, N, m, np.linalg.inv(C), covariance=C)
         check(rng, N, m, C, information=C)
 
@@ -41,11 +41,11 @@ def test_every_shape(rng, N, m):
 def test_only_information_may_be_singular(rng, m):
     L = rng.normal(size=(4, m, m))
     L[2, :, 0] = 0
-    check(rng, 4, m, L @ L.mT, information=L @ L.mT)
+    check(rng, 4, m, L @ L.swapaxes(-1, -2), information=L @ L.swapaxes(-1, -2))
     with pytest.raises(hv.InputError, match="in row 2; it must be positive definite"):
-        check(rng, 4, m, 0, covariance=L @ L.mT)
+        check(rng, 4, m, 0, covariance=L @ L.swapaxes(-1, -2))
     with pytest.raises(hv.InputError, match="in row 0; it must be positive semidefinite"):
-        check(rng, 4, m, 0, information=-L @ L.mT)
+        check(rng, 4, m, 0, information=-L @ L.swapaxes(-1, -2))
     with pytest.raises(hv.InputError, match="in row 0; it must be symmetric"):
         check(rng, 4, m, 0, covariance=L + 9 * np.eye(m))
 

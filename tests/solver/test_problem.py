@@ -229,7 +229,7 @@ def test_whitening_takes_the_right_triangle():
 def test_information_of_any_rank_and_scale(rank, rng):
     A = rng.normal(size=(500, 4, rank)) * 10.0 ** rng.uniform(-4, 4, (500, 4, 1))
     A[::7, 1] = 0
-    W, e = A @ A.mT, rng.normal(size=(500, 4))
+    W, e = A @ A.swapaxes(-1, -2), rng.normal(size=(500, 4))
     problem = hv.Problem()
     term = problem.add(lambda x: x, problem.variable(e), information=W)
     squares = (problem.solve(max_iterations=0).residuals(term, whitened=True) ** 2).sum(1)
@@ -243,8 +243,8 @@ def test_the_forms_of_sigma_and_covariance(rng):
         expected = np.sum(np.broadcast_to(e / form, (5, 2)) ** 2)
         assert cost_at_start(e, 5, sigma=form) == pytest.approx(expected)
     A = rng.normal(size=(5, 4, 4))
-    expected = np.linalg.inv(A @ A.mT).sum()
-    assert cost_at_start(np.ones(4), 5, covariance=A @ A.mT) == pytest.approx(expected)
+    expected = np.linalg.inv(A @ A.swapaxes(-1, -2)).sum()
+    assert cost_at_start(np.ones(4), 5, covariance=A @ A.swapaxes(-1, -2)) == pytest.approx(expected)
     assert cost_at_start([1.0], 5, sigma=sigma[:, 0]) == pytest.approx(np.sum(sigma[:, 0] ** -2))
     assert cost_at_start([1.0], 5, covariance=4) == pytest.approx(1.25)
 

@@ -99,7 +99,7 @@ def test_definiteness_turns_at_the_smallest_eigenvalue(rng, n):
     cliques[0] = 4
     structure = Structure(np.full(n, 2), [cliques])
     E = rng.normal(size=(3 * n, 4, 4))
-    E += E.mT
+    E += E.swapaxes(-1, -2)
     H = structure.matrix()
     H.add_elements(0, (2, 2), E)
     selections = [spread(structure, clique, (2, 2), np.eye(4)) for clique in cliques]

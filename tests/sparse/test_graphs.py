@@ -81,7 +81,7 @@ def test_only_the_loose_part_is_free(rng, n):
 @pytest.mark.parametrize("side", [4, 30])
 def test_information_of_condition_1e9_is_not_singular(rng, side):
     edges, n = grid(side, side), side**2
-    axes = np.linalg.qr(rng.normal(size=(len(edges), 3, 3))).Q
+    axes = np.linalg.qr(rng.normal(size=(len(edges), 3, 3)))[0]
     H = planar_poses(np.indices((side, side)).reshape(2, n).T, edges, np.diag([1, 30, 10**4.5]) @ axes)
     factor = H.cholesky()
     assert factor.factorize(fixed=np.arange(3 * n) < 3)
@@ -101,7 +101,7 @@ def test_variance_grows_along_a_chain():
 def assert_fill_like_superlu(edges):
     n = edges.max() + 1
     A = scipy.sparse.coo_array((np.ones(len(edges)), edges.T), (n, n)).tocsc()
-    A = (A + A.T + n * scipy.sparse.eye_array(n)).tocsc()
+    A = (A + A.T + n * scipy.sparse.identity(n)).tocsc()
     options = {"diag_pivot_thresh": 0, "relax": 1, "options": {"SymmetricMode": True}}
     order = Structure(np.ones(n, int), [edges]).analysis.order
     assert splu(A[order][:, order], "NATURAL", **options).L.nnz < 1.1 * splu(A, "MMD_AT_PLUS_A", **options).L.nnz

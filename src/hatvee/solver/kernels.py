@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from hatvee.calculus.parameters import Parameter
 from hatvee.calculus.recording import Recording, remember
 from hatvee.errors import TraceError
 from hatvee.expr import Shape
+from hatvee.groups import Array, Manifold
 from hatvee.runtime import Formula
 from hatvee.solver.noise import whiten
 from hatvee.solver.variables import Kind
@@ -55,26 +56,29 @@ class Kernels(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def residual_kernels(residual: Formula, kinds: tuple[Kind, ...], root_shape: Shape) -> Kernels:
-    def error(data: Sequence[Any], *elements: Any) -> Any:
+    def error(data: Sequence[Array], *elements: Manifold) -> Array:
         return np.ravel(residual(*(x.params for x in elements), *data))
 
-    def residuals(*args: Any) -> Any:
-        e = np.ravel(residual(*args[:-1]))
-        return e, whiten(args[-1], e)
+    def residuals(*args: Array) -> tuple[Array, Array]:
+        *arguments, root = args
+        e = np.ravel(residual(*arguments))
+        return e, whiten(root, e)
 
-    def square(*args: Any) -> Any:
-        return np.sum(residuals(*args)[1] ** 2)
+    def square(*args: Array) -> Array:
+        _, r = residuals(*args)
+        return np.sum(r**2)
 
-    def linearized(*args: Any) -> Any:
+    def linearized(*args: Array) -> tuple[Array, Array]:
+        *data, root = args[len(kinds) :]
         elements = [kind.manifold._of(params) for kind, params in zip(kinds, args, strict=False)]
-        e, blocks = value_and_jacobian(partial(error, args[len(kinds) : -1]), range(len(kinds)))(*elements)
-        return whiten(args[-1], e), whiten(args[-1], np.hstack(blocks))
+        e, blocks = value_and_jacobian(partial(error, data), range(len(kinds)))(*elements)
+        return whiten(root, e), whiten(root, np.hstack(blocks))
 
     shapes = (*residual.shapes, root_shape)
     return Kernels(*(Formula(f, *shapes, name=residual.name) for f in (residuals, square, linearized)))
 
 
-def record_loss(loss: Callable[..., Any], term: str) -> RecordedFunction:
+def record_loss(loss: Callable[[Array], Array], term: str) -> RecordedFunction:
     name = f"the loss of the term {term!r}"
     plans = plans_of(loss)
     if name in plans:
@@ -90,7 +94,7 @@ def record_loss(loss: Callable[..., Any], term: str) -> RecordedFunction:
 def loss_kernel(loss: Formula) -> Formula:
     """From a square r² and the captured numbers: the cost ρ(r), and the weight dρ/d(r²)."""
 
-    def cost_and_weight(square: Any, captured: Any) -> Any:
+    def cost_and_weight(square: Array, captured: Array) -> tuple[Array, Array]:
         r = np.sqrt(square)
         safe = np.maximum(r, SMALLEST_NORM)
         _, slope = value_and_jacobian(lambda r: loss(r, captured))(safe)

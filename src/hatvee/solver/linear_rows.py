@@ -29,14 +29,14 @@ class LinearRows:
     def times(self, X: np.ndarray) -> np.ndarray:
         """J X without the weights, (N, m, k), for k steps X of shape (size, k)."""
         padded = np.concatenate([X, np.zeros((1, X.shape[1]))])
-        return self._moving_J @ padded.take(self.coordinates, axis=0)
+        return self._finite_J @ padded.take(self.coordinates, axis=0)
 
     def transpose_times(self, V: np.ndarray) -> np.ndarray:
         """JᵀV without the weights, (size, k), for V of shape (N, m, k)."""
         size = len(self.space.fixed)
         k = V.shape[-1]
         entries = k * self.coordinates[:, :, None] + np.arange(k)
-        products = self._moving_J.swapaxes(1, 2) @ V
+        products = self._finite_J.swapaxes(1, 2) @ V
         return np.bincount(entries.ravel(), products.ravel(), (size + 1) * k).reshape(size + 1, k)[:size]
 
     def picked(self, rows: slice | np.ndarray) -> LinearRows:
@@ -47,12 +47,17 @@ class LinearRows:
     def weighted(self) -> LinearRows:
         """The rows times the roots of their weights, so that H = JᵀJ. Wholly fixed variables get zero columns."""
         if self.weights is None:
-            return replace(self, J=self._moving_J)
+            return replace(self, J=self._without_fixed())
         root = np.sqrt(np.maximum(self.weights, 0.0))[:, None]
-        return replace(self, r=root * self.r, J=root[:, None] * self._moving_J, weights=None)
+        return replace(self, r=root * self.r, J=root[:, None] * self._without_fixed(), weights=None)
 
     @lazy
-    def _moving_J(self) -> np.ndarray:
-        """J with zeros for wholly fixed variables, whose derivatives need not be finite."""
+    def _finite_J(self) -> np.ndarray:
+        """J for products, in which the columns of wholly fixed variables play no part. Those need not be finite."""
+        rows = np.flatnonzero(self.cliques < 0) // len(self.widths)
+        return self.J if np.isfinite(self.J[rows]).all() else self._without_fixed()
+
+    def _without_fixed(self) -> np.ndarray:
+        """J with zeros in the columns of wholly fixed variables."""
         moving = self.cliques >= 0
         return self.J if moving.all() else np.where(moving.repeat(self.widths, axis=1)[:, None], self.J, 0.0)

@@ -15,19 +15,17 @@ from hatvee.errors import InputError
 from hatvee.groups import Array, Manifold
 from hatvee.solver.descent import Descent, descend
 from hatvee.solver.linearization import Linearization
-from hatvee.solver.losses import Graduated
 from hatvee.solver.priors import prior_residual
 from hatvee.solver.solution import Solution
 from hatvee.solver.space import Retraction, Space, Values, overwritten
 from hatvee.solver.store import Store
 from hatvee.solver.system import Point, System
-from hatvee.solver.terms import Term, bind
+from hatvee.solver.terms import Loss, Term, bind
 from hatvee.solver.variables import Declaration, Variable, is_list_of_handles, read_value
 from hatvee.sparse import Structure
 from hatvee.uncertainty import Gaussian
 
 M = TypeVar("M", bound=Manifold)
-Loss: TypeAlias = Callable[[Array], Array] | Graduated
 Start: TypeAlias = Solution | Mapping[Variable, Any]  # values that replace the starting ones
 
 
@@ -68,7 +66,7 @@ class Problem:
 
     def add(
         self,
-        residual: Callable[..., Any],
+        residual: Callable[..., Array],
         *args: Any,
         sigma: ArrayLike | None = None,
         covariance: ArrayLike | None = None,
@@ -137,7 +135,7 @@ class Problem:
         initial: Start | None = None,
         max_iterations: int = 100,
         tolerance: float = 1e-8,
-        callback: Callable[[Solution], Any] | None = None,
+        callback: Callable[[Solution], object] | None = None,
     ) -> Solution:
         """Minimise the cost, until a Gauss-Newton step promises less than `tolerance` times the cost.
 

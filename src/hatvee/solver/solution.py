@@ -18,7 +18,7 @@ from hatvee.solver.space import Space
 from hatvee.solver.stopping import Verdict
 from hatvee.solver.system import Point, System
 from hatvee.solver.terms import Term
-from hatvee.solver.variables import Declaration, Placed, T, Variable, is_declared
+from hatvee.solver.variables import Declaration, Placed, T, Variable
 from hatvee.storage import version1
 from hatvee.uncertainty import Gaussian
 
@@ -75,7 +75,8 @@ class Solution:
         return variable.kind.shown(self._values[variable.kind.manifold].take(places, axis=0))
 
     def __contains__(self, variable: Variable) -> bool:
-        return is_declared(variable, self._space.declared)
+        declared = self._space.declared
+        return isinstance(variable, Variable) and all(own.key in declared for own in variable.declarations)
 
     def residuals(self, term: Term, whitened: bool = False) -> np.ndarray:
         """A term's residuals e as its function returns them, or if `whitened` as Re, where RᵀR = W."""

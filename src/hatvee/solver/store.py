@@ -1,7 +1,7 @@
 """The variables and rows of a problem as it is being built, in arrays that grow at their end.
 
-Adding takes a time that follows what is added, and not what is there. Numbers that have been stored never change, so
-a `Space` or `Rows` is a view that stays valid while the store goes on growing.
+Adding takes a time that follows what is added, and not what is there. Starting values and rows never change once they
+are stored, so a `Space` or `Rows` is a view that stays valid while the store goes on growing.
 """
 
 from __future__ import annotations
@@ -108,8 +108,8 @@ class RowTable:
         self.form = form
         self.terms: dict[Term, slice] = {}  # the rows of each
         self._end = 0
+        self._gaps: list[slice] = []
         self._removed = 0  # rows in the gaps
-        self._present = Column(())  # False in the gaps
         self._places = [Column(()) for _ in form.kinds]
         self._data = [Column(shape) for shape in form.kernels().square.shapes[len(form.kinds) :]]
         self._bounds = Column(())
@@ -118,7 +118,6 @@ class RowTable:
         """`places` has those of each of the term's variables."""
         term = bound.term
         rows = slice(self._end, self._end + term.count)
-        self._present.put(rows, np.ones(term.count, bool))
         for column, own in zip(self._places, places, strict=True):
             # Some column must have an item for each row, or the kernel would give one result for all.
             shared = term.shape and not own.shape
@@ -131,7 +130,7 @@ class RowTable:
         self._end = rows.stop
 
     def remove(self, term: Term) -> None:
-        self._present.take(self.terms.pop(term))[:] = False
+        self._gaps.append(self.terms.pop(term))
         self._removed += term.count
         if 2 * self._removed > self._end:
             self._close_gaps()
@@ -151,15 +150,20 @@ class RowTable:
         )
 
     def _present_rows(self) -> slice | np.ndarray:
-        whole = slice(self._end)
-        return np.flatnonzero(self._present.take(whole)) if self._removed else whole
+        if not self._removed:
+            return slice(self._end)
+        present = np.ones(self._end, bool)
+        for gap in self._gaps:
+            present[gap] = False
+        return np.flatnonzero(present)
 
     def _close_gaps(self) -> None:
         present = self._present_rows()
         self._end -= self._removed
         self._removed = 0
+        self._gaps = []
         bounds = [self._bounds] if self.form.graduated else []
-        for column in self._present, *self._places, *self._data, *bounds:
+        for column in *self._places, *self._data, *bounds:
             column.put(slice(0, self._end), column.take(present))
         start = 0
         for term in self.terms:

@@ -6,9 +6,10 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from hatvee import storage
 from hatvee.calculus import plans_of, record
@@ -19,16 +20,18 @@ from hatvee.calculus.shape_checks import check_captured
 from hatvee.calculus.snapshots import Unchanging
 from hatvee.errors import InputError
 from hatvee.expr import Shape
-from hatvee.groups import Manifold
+from hatvee.groups import Array, Manifold
 from hatvee.solver.kernels import RecordedFunction, record_loss
 from hatvee.solver.losses import Cauchy, GemanMcClure, Graduated, Huber
 from hatvee.solver.noise import noise_root
-from hatvee.solver.variables import Kind, Variable, common_shape, new_key, private_copy, spread
+from hatvee.solver.variables import Kind, Variable, common_shape, is_list_of_handles, new_key, private_copy, spread
 from hatvee.storage import version1
 
 # An unannotated vector that is as long as the residual may be meant as one number for each row. It is ambiguous
 LONG = 256  # if it is longer than this,
 LONG_UNDER_LOSS = 4  # or than this and the variables, where a loss would weigh all of it as a single row
+
+Loss: TypeAlias = Callable[[Array], Array] | Graduated
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,7 @@ class _Slot(Unchanging):
     kind: Kind
 
 
-class _Form(NamedTuple):
+class _Signature(NamedTuple):
     """All that follows from a term's function and the shapes of its arguments."""
 
     residual: RecordedFunction
@@ -94,51 +97,60 @@ class _Form(NamedTuple):
     batch: Shape
 
 
-def bind(name: str, function: Callable[..., Any], args: Sequence[Any], loss: Any, **noise: Any) -> BoundTerm:
+def bind(
+    name: str, function: Callable[..., Array], args: Sequence[object], loss: Loss | None, **noise: ArrayLike | None
+) -> BoundTerm:
     """Split the arguments into variables and data, copy the data, and record the function."""
     variables: list[Variable] = []
-    arrays: list[Any] = []
+    arrays: list[Array] = []
     layouts = [flatten(_set_aside(arg, variables), arrays) for arg in args]
     if not variables:
         raise InputError(f"the term {name!r} has no variable; pass one that `Problem.variable` returned")
-    plans = plans_of(function)
-    key = (name, tuple(layouts), tuple([variable.shape for variable in variables]), loss is not None)
-    if (form := plans.get(key)) is None:
-        form = _examine(function, name, args, layouts, variables, loss is not None, plans.setdefault((name,), {}))
-        remember(plans, key, form)
-    residual, found, batch = form
 
+    plans = plans_of(function)
+    robust = loss is not None
+    key = (name, tuple(layouts), tuple([variable.shape for variable in variables]), robust)
+    signature = plans.get(key)
+    if signature is None:
+        signature = _examine(function, name, args, layouts, variables, robust, kept=plans.setdefault((name,), {}))
+        remember(plans, key, signature)
+    residual = signature.residual
+    batch = signature.batch
     m = math.prod(residual.shape)
+
+    data = []
+    for array, leaf in zip(arrays, signature.leaves, strict=True):
+        own = private_copy(array, name, of_element=leaf.kind is not ARRAY)
+        data.append(_per_row(own, batch, leaf.shape))
     root = noise_root(name, batch, m, **noise)
-    data = [
-        _rows(private_copy(array, name, of_element=leaf.kind is not ARRAY), batch, leaf.shape)
-        for array, leaf in zip(arrays, found, strict=True)
-    ]
-    data += [residual.captured, _rows(root, batch, root.shape[-1:])]
+    data += [residual.captured, _per_row(root, batch, root.shape[-1:])]
+
     bounds = loss.bounds(batch, m) if isinstance(loss, Graduated) else None
-    if isinstance(loss, type) or not (loss is None or bounds is not None or callable(loss)):
-        raise InputError(f"the loss is {loss!r:.80}; it must be a function of the norm, such as hv.Huber(1.0)")
-    recorded_loss = _recorded_loss(loss, name) if callable(loss) else None
-    return BoundTerm(Term(name, batch, residual.shape), residual, variables, data, recorded_loss, bounds)
+    return BoundTerm(Term(name, batch, residual.shape), residual, variables, data, _recorded_loss(loss, name), bounds)
 
 
 _unchanging_loss = lru_cache(maxsize=64)(record_loss)
 
 
-def _recorded_loss(loss: Callable[..., Any], name: str) -> RecordedFunction:
-    """The library's own losses are immutable, so they are found again by value, which is quickest."""
-    return (_unchanging_loss if type(loss) in (Huber, Cauchy, GemanMcClure) else record_loss)(loss, name)
+def _recorded_loss(loss: Loss | None, name: str) -> RecordedFunction | None:
+    if loss is None or isinstance(loss, Graduated):
+        return None
+    if isinstance(loss, type) or not callable(loss):
+        raise InputError(f"the loss is {loss!r:.80}; it must be a function of the norm, such as hv.Huber(1.0)")
+    if type(loss) in (Huber, Cauchy, GemanMcClure):  # immutable, so they are found again by value, which is quickest
+        return _unchanging_loss(loss, name)
+    return record_loss(loss, name)
 
 
 def _examine(
-    function: Callable[..., Any],
+    function: Callable[..., Array],
     name: str,
-    args: Sequence[Any],
+    args: Sequence[object],
     layouts: list[Layout],
     variables: list[Variable],
     robust: bool,
     kept: dict[Hashable, Recording],
-) -> _Form:
+) -> _Signature:
     """Check the shapes, and record the function on the variables' `params` and then the data."""
     declared = parameters(function, len(args))
     for arg, parameter in zip(args, declared, strict=True):
@@ -151,17 +163,17 @@ def _examine(
             "an argument that is a matrix needs its parameter annotated hv.Matrix"
         )
     manifolds = [variable.kind.manifold for variable in variables]
-    unknowns = [(M, (*variable.shape, M.param_size)) for M, variable in zip(manifolds, variables, strict=True)]
+    variable_layouts = [(M, (*variable.shape, M.param_size)) for M, variable in zip(manifolds, variables, strict=True)]
     declared = [Parameter(variable.name, None) for variable in variables] + declared
     filled = partial(_call, function, len(variables))
-    recording = record(filled, unknowns + layouts, declared, name=name, kept=kept).recording
+    recording = record(filled, variable_layouts + layouts, declared, name=name, kept=kept).recording
     residual = RecordedFunction.of(recording)
     if not math.prod(residual.shape):
         raise InputError(f"{name} returned shape {residual.shape}; a residual cannot be empty")
     if residual.shape[1:] in [(M.dof,) for M in manifolds]:  # as from `x - Z` with a captured batch Z
         check_captured(name, recording.captured_lengths, batch, long=1)
     _check_rows(math.prod(residual.shape), manifolds, found, batch, robust)
-    return _Form(residual, found, batch)
+    return _Signature(residual, found, batch)
 
 
 def _set_aside(arg: Any, variables: list[Variable]) -> Any:
@@ -169,38 +181,40 @@ def _set_aside(arg: Any, variables: list[Variable]) -> Any:
     if isinstance(arg, Variable):
         variables.append(arg)
         return _Slot(len(variables) - 1, arg.kind)
-    if isinstance(arg, list) and any(isinstance(item, Variable) for item in arg):
+    if is_list_of_handles(arg):
         arg = tuple(arg)
-    return _map(lambda item: _set_aside(item, variables), arg) if isinstance(arg, tuple) else arg
+    return _map_tuple(lambda item: _set_aside(item, variables), arg) if isinstance(arg, tuple) else arg
 
 
-def _call(function: Callable[..., Any], count: int, *args: Any) -> Any:
+def _call(function: Callable[..., Array], count: int, *args: Any) -> Any:
     """Call the function, given first the `count` variables as elements and then its arguments with their slots."""
 
     def fill(arg: Any) -> Any:
         if isinstance(arg, _Slot):
             return arg.kind.shown(args[arg.number].params)
-        return _map(fill, arg) if isinstance(arg, tuple) else arg
+        return _map_tuple(fill, arg) if isinstance(arg, tuple) else arg
 
     return function(*map(fill, args[count:]))
 
 
-def _map(function: Callable[[Any], Any], items: Any) -> Any:
+def _map_tuple(function: Callable[[object], object], items: tuple) -> tuple:
+    """A named tuple keeps its class."""
     return tuple(map(function, items)) if type(items) is tuple else type(items)(*map(function, items))
 
 
-def _rows(array: np.ndarray, batch: Shape, shape: Shape) -> np.ndarray:
+def _per_row(array: np.ndarray, batch: Shape, shape: Shape) -> np.ndarray:
     """One item of this shape, or one for each row of the flattened batch."""
     if array.shape == shape:
         return array
     return spread(array, batch + shape).reshape(math.prod(batch), *shape)
 
 
-def _check_annotation(arg: Any, parameter: Parameter) -> None:
+def _check_annotation(arg: object, parameter: Parameter) -> None:
     """A variable is what `Problem.variable` made it. An annotation that says otherwise must not go unheeded."""
     shape = arg.kind.plain if isinstance(arg, Variable) else None
     if shape and shape != (1,) and parameter.rank in (0, 2):
-        mark, advice = ("Matrix", "flat, and reshape it") if parameter.rank else ("Scalar", "with scalar=True")
+        mark = "Matrix" if parameter.rank else "Scalar"
+        advice = "flat, and reshape it" if parameter.rank else "with scalar=True"
         raise InputError(
             f"the parameter {parameter.name!r} is annotated hv.{mark}, but the variable {arg.name!r} holds vectors "
             f"of shape {shape}; declare it {advice}"
@@ -209,9 +223,12 @@ def _check_annotation(arg: Any, parameter: Parameter) -> None:
 
 def _check_rows(m: int, manifolds: list[type[Manifold]], data: list[Leaf], batch: Shape, robust: bool) -> None:
     """Refuse a residual of m numbers that was probably meant as m rows."""
-    if m > LONG or (robust and not batch and m > max(LONG_UNDER_LOSS, sum(M.param_size for M in manifolds))):
-        names = [leaf.unannotated for leaf in data if leaf.batch + leaf.shape == (m,)]
-        if name := next(filter(None, names), ""):
+    long_under_loss = robust and not batch and m > max(LONG_UNDER_LOSS, sum(M.param_size for M in manifolds))
+    if m <= LONG and not long_under_loss:
+        return
+    for leaf in data:
+        name = leaf.unannotated
+        if name and leaf.batch + leaf.shape == (m,):
             raise InputError(
                 f"the argument {name!r} has shape {(m,)}, as the residual has. If it is one number for each "
                 f"row, annotate it `{name}: hv.Scalar`; if it is one vector, `{name}: hv.Vector`"

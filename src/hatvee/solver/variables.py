@@ -216,16 +216,13 @@ class Placed(NamedTuple):
     first: int
 
 
-def is_declared(variable: object, declared: Mapping[bytes, Placed]) -> bool:
-    return isinstance(variable, Variable) and all(own.key in declared for own in variable.declarations)
-
-
 def places_of(variable: Variable, declared: Mapping[bytes, Placed]) -> np.ndarray:
     """The place of each variable of a handle. `declared` holds a problem's declarations, by key."""
-    if not is_declared(variable, declared):
+    try:
+        firsts = [declared[declaration.key].first for declaration in variable.declarations]
+    except (AttributeError, KeyError):
         advice = "; join several with hv.Variable.stack" if is_list_of_handles(variable) else ""
-        raise InputError(f"{variable!r:.80} is not a variable of this problem{advice}")
-    firsts = [declared[declaration.key].first for declaration in variable.declarations]
+        raise InputError(f"{variable!r:.80} is not a variable of this problem{advice}") from None
     if variable.sources is not None:
         return variable.positions + np.take(firsts, variable.sources)
     return np.asarray(variable.positions + firsts[0]) if firsts[0] else variable.positions

@@ -38,7 +38,7 @@ class Matrix(ABC):
     values: np.ndarray
 
     def __init__(self, pattern: Pattern) -> None:
-        self.pattern = self.structure = pattern
+        self.pattern = pattern
         self._gradient = np.zeros(pattern.size)
 
     @property
