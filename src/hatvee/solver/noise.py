@@ -107,7 +107,7 @@ def _check_rules(what: str, matrices: np.ndarray, doubtful: np.ndarray, rules: S
             _refuse(what, matrices, broken[..., k], rule)
 
 
-def _refuse(what: str, array: np.ndarray, wrong: np.ndarray, rule: str) -> NoReturn:
+def _refuse(what: str, array: np.ndarray, wrong: np.ndarray | np.bool_, rule: str) -> NoReturn:
     index = first_index(wrong)
     raise InputError(f"{what} is {shown(array[index])}{place(index, 'in row')}; {rule}")
 

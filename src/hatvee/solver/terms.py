@@ -154,7 +154,8 @@ def _examine(
     """Check the shapes, and record the function on the variables' `params` and then the data."""
     declared = parameters(function, len(args))
     for arg, parameter in zip(args, declared, strict=True):
-        _check_annotation(arg, parameter)
+        if isinstance(arg, Variable):
+            _check_annotation(arg, parameter)
     own = common_shape(variables)
     found, batch = leaves(layouts, declared, own)
     if own and len(batch) > len(own):
@@ -197,7 +198,7 @@ def _call(function: Callable[..., Array], count: int, *args: Any) -> Any:
     return function(*map(fill, args[count:]))
 
 
-def _map_tuple(function: Callable[[object], object], items: tuple) -> tuple:
+def _map_tuple(function: Callable[[object], object], items: Any) -> tuple:
     """A named tuple keeps its class."""
     return tuple(map(function, items)) if type(items) is tuple else type(items)(*map(function, items))
 
@@ -209,15 +210,15 @@ def _per_row(array: np.ndarray, batch: Shape, shape: Shape) -> np.ndarray:
     return spread(array, batch + shape).reshape(math.prod(batch), *shape)
 
 
-def _check_annotation(arg: object, parameter: Parameter) -> None:
+def _check_annotation(variable: Variable, parameter: Parameter) -> None:
     """A variable is what `Problem.variable` made it. An annotation that says otherwise must not go unheeded."""
-    shape = arg.kind.plain if isinstance(arg, Variable) else None
+    shape = variable.kind.plain
     if shape and shape != (1,) and parameter.rank in (0, 2):
         mark = "Matrix" if parameter.rank else "Scalar"
         advice = "flat, and reshape it" if parameter.rank else "with scalar=True"
         raise InputError(
-            f"the parameter {parameter.name!r} is annotated hv.{mark}, but the variable {arg.name!r} holds vectors "
-            f"of shape {shape}; declare it {advice}"
+            f"the parameter {parameter.name!r} is annotated hv.{mark}, but the variable {variable.name!r} holds "
+            f"vectors of shape {shape}; declare it {advice}"
         )
 
 

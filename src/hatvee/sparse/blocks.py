@@ -20,7 +20,7 @@ from hatvee.sparse.supernodal import SupernodalCholesky
 class _Terms(NamedTuple):
     """The terms w AᵀB of H and w Aᵀr of the gradient, for a run of rows. A and B are (m, D), by rows."""
 
-    count: int
+    row_count: int
     height: Starts  # m, as one piece
     A: Pointer
     safe: int  # the rows from here on are too near the end of A for whole vectors, and are read from the tail
@@ -38,7 +38,7 @@ class _Cliques(NamedTuple):
 
     arity: Starts  # the number of slots, as one piece
     slots: Starts  # of their columns in A and B
-    blocks: Pointer  # (count, arity)
+    blocks: Pointer  # (row_count, arity)
     edge_of_pair: Pointer
     pair_step: int  # from one pair of slots to the next in `edge_of_pair`: the rows of the whole group
     position: Pointer  # of each block
@@ -75,7 +75,7 @@ class BlockMatrix(Matrix):
         count, m, D = A.shape
         safe = max(count - 1 - PADDING // (m * D), 0)
         return _Terms(
-            count=count,
+            row_count=count,
             height=self._layout.piece(m),
             A=A,
             safe=safe,
@@ -125,7 +125,7 @@ def _assemble(entries: Entries, cliques: _Cliques, terms: _Terms, H: Pointer, gr
     m = length(terms.height, 0)
     arity = length(cliques.arity, 0)
     D = begin(cliques.slots, arity)
-    for n in range(terms.count):
+    for n in range(terms.row_count):
         A = at(terms.A, n * m * D) if n < terms.safe else at(terms.tail, (n - terms.safe) * m * D)
         weight = terms.weights[n] if terms.has_weights else 1.0
         row = _Row(m, D, weight, A, at(terms.B, n * terms.B_step), at(cliques.blocks, n * arity))

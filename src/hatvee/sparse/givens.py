@@ -32,7 +32,7 @@ PATIENCE_PER_OPERATION = 10  # and so many more for each of the usual factorisat
 class _Rows(NamedTuple):
     """The scalar rows of J. Row i has the entries `start[i]:start[i + 1]`."""
 
-    count: int
+    row_count: int
     start: Pointer
     columns: Pointer  # of L
     values: Pointer
@@ -92,7 +92,7 @@ def _scalar_rows(groups: Sequence[RowsOfJ], column_of: np.ndarray, fixed: np.nda
     columns = [column_of[coordinates].repeat(J.shape[1], axis=0) for J, coordinates in groups]
     leading = np.concatenate([own.min(axis=1) for own in columns])
     return _Rows(
-        count=np.count_nonzero(leading < size),
+        row_count=int(np.count_nonzero(leading < size)),
         start=running(np.concatenate([np.full(len(own), own.shape[1]) for own in columns])),
         columns=np.concatenate([own.ravel() for own in columns]),
         values=np.concatenate([J.ravel() for J, _ in groups]),
@@ -103,7 +103,7 @@ def _scalar_rows(groups: Sequence[RowsOfJ], column_of: np.ndarray, fixed: np.nda
 
 @kernel
 def _rotate_rows(panels: Panels, rows: _Rows, work: _Work, patience: int) -> bool:
-    for k in range(rows.count):
+    for k in range(rows.row_count):
         i = rows.order[k]
         for entry in range(rows.start[i], rows.start[i + 1]):
             work.row[rows.columns[entry]] += rows.values[entry]

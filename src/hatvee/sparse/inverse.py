@@ -22,7 +22,7 @@ from hatvee.sparse.layout import Layout, Panels, below_square, depth_of, extent
 
 
 class _Tree(NamedTuple):
-    count: int  # of panels
+    panel_count: int
     parent: Pointer  # of each panel
     panel_of: Pointer  # each block
 
@@ -101,9 +101,9 @@ def _selected(layout: Layout, L: np.ndarray, chosen: np.ndarray, spare: int) -> 
 @kernel
 def _invert(panels: Panels, tree: _Tree, wanted: Pointer, L: Pointer, Z: Pointer, scratch: _Scratch) -> None:
     """Fill the zeros of Z, which is laid out as L, for the wanted panels and their ancestors."""
-    for p in range(tree.count):
+    for p in range(tree.panel_count):
         wanted[tree.parent[p]] |= wanted[p]
-    for p in range(tree.count - 1, -1, -1):
+    for p in range(tree.panel_count - 1, -1, -1):
         if not wanted[p]:
             continue
         _, width, height = extent(panels, p)

@@ -29,14 +29,14 @@ class _Factor(NamedTuple):
     panels: Panels
     L: Pointer
     parent: Pointer  # of each panel
-    count: int  # of panels
+    panel_count: int
 
 
 class _Sweep(NamedTuple):
     """One pass over the panels, as one thread sees it."""
 
     tasks: Pointer
-    count: int
+    task_count: int
     taken: Pointer  # a flag for each task, at its first panel
     done: Pointer  # a flag for each panel
 
@@ -78,7 +78,7 @@ def solve(layout: Layout, L: np.ndarray, b: np.ndarray) -> np.ndarray:
 def _solve(factor: _Factor, forward: _Sweep, backward: _Sweep, columns: Starts, x: Pointer) -> None:
     panels = factor.panels
     vectors = _Vectors(x, length(columns, 0))
-    for task in range(forward.count):
+    for task in range(forward.task_count):
         low = forward.tasks[2 * task]
         high = forward.tasks[2 * task + 1]
         if claim(at(forward.taken, low)):
@@ -91,13 +91,13 @@ def _solve(factor: _Factor, forward: _Sweep, backward: _Sweep, columns: Starts, 
                     _forward(factor, p, q, end, vectors)
                 publish(at(forward.done, p))
 
-    for task in range(backward.count - 1, -1, -1):
+    for task in range(backward.task_count - 1, -1, -1):
         low = backward.tasks[2 * task]
         high = backward.tasks[2 * task + 1]
         if claim(at(backward.taken, low)):
             for p in range(high - 1, low - 1, -1):
                 wait_for(at(forward.done, p))
-                if factor.parent[p] < factor.count:
+                if factor.parent[p] < factor.panel_count:
                     wait_for(at(backward.done, factor.parent[p]))
                 for q in range(below_square(panels, p) - 1, panels.row_start[p] - 1, -1):
                     _backward(factor, p, q, vectors)
