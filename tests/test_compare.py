@@ -184,7 +184,7 @@ def test_sigterm_leaves_no_file():
     assert sorted(os.listdir()) == before
 
 
-def test_comparing_tables_does_not_wait_for_the_compiler():
+def test_comparing_tables_waits_for_neither_the_compiler_nor_the_solver():
     command = [sys.executable, "-X", "importtime", *COMMAND[1:], "compare", "truth.csv", "high.txt"]
     imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    assert "numpy" in imported and not [name for name in ("llvmlite", "scipy") if name in imported]
+    assert "numpy" in imported and not [name for name in ("llvmlite", "scipy", "hatvee.solver") if name in imported]
