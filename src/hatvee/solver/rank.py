@@ -67,7 +67,7 @@ class Posterior(NamedTuple):
 
 def posterior(structure: Structure, factor: Cholesky, groups: Sequence[LinearRows], fixed: np.ndarray) -> Posterior:
     """From a factor of these rows' H, which was made with `freeze=True`."""
-    groups = [rows.weighted() for rows in groups]
+    groups = [rows if rows.weights is None else rows.weighted() for rows in groups]
     error = _relative_error(factor, groups)
     if error <= ACCURATE:
         free = _free_directions(factor, groups)
@@ -85,11 +85,11 @@ def posterior(structure: Structure, factor: Cholesky, groups: Sequence[LinearRow
 def _relative_error(factor: Cholesky, groups: Sequence[LinearRows]) -> float:
     """How far xᵀHx by the factor is from ‖Jx‖². A solve for random forces gives an x along the softest directions."""
     diagonal = factor.matrix.diagonal()
-    forces = np.sqrt(diagonal)[:, None] * np.random.default_rng(0).standard_normal((len(diagonal), 2))
+    forces = np.sqrt(diagonal) * np.random.default_rng(0).standard_normal(len(diagonal))
     x = factor.solve(forces)
-    by_factor = np.einsum("ik,ik->k", x, forces)
-    by_rows = sum(np.square(rows.times(x)).sum(axis=(0, 1)) for rows in groups)
-    return float(np.max(abs(by_rows - by_factor) / np.maximum(by_factor, 1e-300)))
+    by_factor = np.sum(x * forces)
+    by_rows = sum(np.sum(rows.times(x[:, None]) ** 2) for rows in groups)
+    return float(abs(by_rows - by_factor) / by_factor) if by_factor else 0.0
 
 
 def _free_directions(factor: Cholesky, groups: Sequence[LinearRows]) -> FreeDirections:
