@@ -45,7 +45,7 @@ def step_by_qr(system: System, model: LinearModel) -> Step:
     triangle = np.zeros((0, size + 1))  # the R of [J r] = QR, for the rows so far
     for rows in _weighted_rows(system, model.point):
         augmented = np.concatenate([rows.times(scaling), rows.r[:, :, None]], axis=-1).reshape(-1, size + 1)
-        triangle = np.linalg.qr(np.vstack([triangle, augmented]), mode="r")
+        triangle = np.linalg.qr(np.vstack([triangle, augmented]))[1]
     R = triangle[:, :size]
     scaled_step = np.linalg.lstsq(R, -triangle[:, size], rcond=SINGULAR)[0]
     change = R @ scaled_step

@@ -33,7 +33,7 @@ def choose_linear_solver(system: System) -> LinearSolver:
 
 
 class LevenbergMarquardt:
-    """One solve. It ends only after the same trials that a new solve from its last point would begin with."""
+    """One solve. Its verdict rests on the undamped step from its last point, with which a new solve would begin."""
 
     def __init__(self, system: System, start: Point, tolerance: float, damping: float = 0.0):
         self.point = start
@@ -114,9 +114,8 @@ class LevenbergMarquardt:
                 promised = step.decrease(accepted.length)
                 self._settled = step.decrease() < SETTLED * abs(model.point.cost)
                 self._secants.record(model, step, trial.delta, trial.gained, promised)
-                self.damping = float(
-                    trust_region.damping_after_success(damping, trial.gained, promised, accepted.length)
-                )
+                following = trust_region.damping_after_success(damping, trial.gained, promised, accepted.length)
+                self.damping = float(following)
                 return True
         self._secants.forget()
         return False
@@ -202,9 +201,8 @@ class LevenbergMarquardt:
         return Verdict(False, f"stalled: {cause}")
 
     def _exact_fit(self) -> Verdict:
-        return Verdict(
-            True, f"the residuals vanish: the cost fell from {self._start.cost:.2g} to {self.point.cost:.2g}"
-        )
+        reason = f"the residuals vanish: the cost went from {self._start.cost:.2g} to {self.point.cost:.2g}"
+        return Verdict(True, reason)
 
     def _neighbourhood(self) -> Neighbourhood:
         return Neighbourhood(self.system, self._solver, self._model, self._tolerance)

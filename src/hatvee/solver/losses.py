@@ -6,15 +6,12 @@ import math
 from dataclasses import dataclass
 from functools import cache
 from numbers import Real
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from hatvee.errors import InputError
-from hatvee.expr import Shape, Traced
-
-Norms: TypeAlias = np.ndarray | Traced
+from hatvee.expr import Shape
 
 
 @dataclass(frozen=True)
@@ -32,7 +29,7 @@ class Huber(_Scaled):
     array([0.25, 5.  ])
     """
 
-    def __call__(self, r: Norms) -> Norms:
+    def __call__(self, r: np.ndarray) -> np.ndarray:
         k = self.scale
         return np.where(r <= k, r * r, k * (2 * r - k))
 
@@ -44,7 +41,7 @@ class Cauchy(_Scaled):
     array([0.6931])
     """
 
-    def __call__(self, r: Norms) -> Norms:
+    def __call__(self, r: np.ndarray) -> np.ndarray:
         k = self.scale
         return k * k * np.log1p((r / k) ** 2)
 
@@ -56,7 +53,7 @@ class GemanMcClure(_Scaled):
     array([0.5, 0.9])
     """
 
-    def __call__(self, r: Norms) -> Norms:
+    def __call__(self, r: np.ndarray) -> np.ndarray:
         k = self.scale
         return k * k * r * r / (k * k + r * r)
 

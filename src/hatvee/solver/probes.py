@@ -23,6 +23,9 @@ IDLE = 1e-6  # a variable has no effect if doubling it changes the residuals by 
 DIFFERENCE = 1e-5  # for a difference of gradients
 NUDGE = 0.03  # to see whether the cost changes along a free direction
 ESCAPES = 1e-3 * 4.0 ** np.arange(10)  # to leave a saddle
+# Curvatures, in those units and as fractions of the cost:
+BOWL = 1e-3  # above this the point is plainly a minimum,
+SADDLE = -1e-6  # and below this plainly not
 # Fractions of a variable's magnitude, to leave a plateau. They take it ever nearer to 0.
 RETREATS = np.concatenate([2.0 ** np.arange(-5, 0), 1 - 2.0 ** -np.arange(2, 24)])
 
@@ -47,8 +50,7 @@ class Neighbourhood:
 
     def rounding_error(self, delta: np.ndarray) -> float:
         """How far rounding can move the cost after this step."""
-        magnitudes = self._system.space.magnitudes(self._point.values)
-        last_digits = np.sum(stopping.last_digit_costs(self._model.diagonal, magnitudes, delta))
+        last_digits = np.sum(stopping.last_digit_costs(self._model.diagonal, self._magnitudes, delta))
         return float(stopping.rounding_error(self._cost, last_digits))
 
     def has_slope(self, step: Step) -> bool:
@@ -110,7 +112,7 @@ class Neighbourhood:
         diagonal = self._model.diagonal
         if len(diagonal) > SMALL:
             return None
-        magnitudes = self._system.space.magnitudes(self._point.values)
+        magnitudes = self._magnitudes
         idle = ~self._system.space.fixed & (magnitudes > 0) & (diagonal * magnitudes**2 < IDLE * self._cost)
         trials = (
             self._try(sign * fraction * direction)
@@ -154,9 +156,9 @@ class Neighbourhood:
             return change / (DIFFERENCE * self._cost) if np.isfinite(change).all() else None
 
         spectrum = lanczos(times_hessian, start, restrict)
-        if spectrum is None:
+        if spectrum is None or spectrum.least > BOWL:
             return None
-        if self._soft_step and spectrum.least > -1e-6:  # no saddle but a slope, down which these steps would creep
+        if self._soft_step and spectrum.least > SADDLE:  # no saddle but a slope, down which these steps would creep
             return None
         lower = self._lowest_along(scales * spectrum.direction)
         if lower is None or lower.point is None:
@@ -166,10 +168,14 @@ class Neighbourhood:
         trial = self._try(lower.delta * ~unobserved)
         return trial if self._is_notable(trial.gained, trial.delta) else None
 
+    @lazy
+    def _magnitudes(self) -> np.ndarray:
+        return self._system.space.magnitudes(self._point.values)
+
     def _scales(self) -> np.ndarray:
         """For each coordinate, the move that changes the residuals by their own size. It is at most its own size."""
         diagonal = self._model.diagonal
-        sizes = trust_region.sizes(self._system.space.magnitudes(self._point.values))
+        sizes = trust_region.sizes(self._magnitudes)
         return np.where(diagonal > 0, np.minimum(np.sqrt(self._cost / diagonal), sizes), 1.0)
 
     def _lowest_along(self, direction: np.ndarray) -> Trial | None:

@@ -14,10 +14,9 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from hatvee.expr import Traced
-
-Numbers: TypeAlias = float | np.ndarray | Traced
-Mask: TypeAlias = bool | np.ndarray | Traced
+# A traced value stands for an array.
+Numbers: TypeAlias = float | np.ndarray
+Mask: TypeAlias = bool | np.ndarray
 
 EPSILON = float(np.finfo(float).eps)
 ZERO_COST = EPSILON**2  # no step is sought below this cost,
@@ -36,7 +35,7 @@ def within_tolerance(promised: Numbers, gained: Numbers, cost: Numbers, toleranc
 
     A convex cost gains at most twice the promise. More shows a wrong model, as under a loss far from the data.
     """
-    negligible = tolerance * abs(cost)
+    negligible = tolerance * np.abs(cost)
     return (promised <= negligible) & (gained <= 2 * negligible)
 
 
@@ -50,14 +49,14 @@ def is_exact_fit(cost: Numbers, start_cost: Numbers, level: float = ZERO_COST) -
 
     Variables that tend to 0 never run out of digits, so no relative test would end such a solve.
     """
-    return (abs(cost) <= level) & (abs(cost) <= level * abs(start_cost))
+    return (np.abs(cost) <= level) & (np.abs(cost) <= level * np.abs(start_cost))
 
 
 def last_digit_costs(diagonal: Numbers, magnitudes: Numbers, delta: Numbers) -> Numbers:
     """For each coordinate, δᵀHδ of a change in its last digit. One that the step moves by less counts by as much."""
-    return diagonal * np.minimum(EPSILON * magnitudes, abs(delta)) ** 2
+    return diagonal * np.minimum(EPSILON * magnitudes, np.abs(delta)) ** 2
 
 
 def rounding_error(cost: Numbers, last_digits: Numbers) -> Numbers:
     """How far rounding can move the cost ‖r + e‖², where ‖e‖² is the sum `last_digits` of `last_digit_costs`."""
-    return 2 * np.sqrt(last_digits) * np.sqrt(abs(cost)) + 8 * EPSILON * abs(cost)
+    return 2 * np.sqrt(last_digits) * np.sqrt(np.abs(cost)) + 8 * EPSILON * np.abs(cost)

@@ -63,7 +63,7 @@ def damping_shift(damping: Numbers, diagonal: Numbers, cost: Numbers, magnitudes
     Under light damping D is Marquardt's diag H, which lets a point recede towards infinity. Under heavy damping D has
     a floor, so that a coordinate whose slope has vanished cannot leap by more than its own size.
     """
-    floor = abs(cost) / sizes(magnitudes) ** 2
+    floor = np.abs(cost) / sizes(magnitudes) ** 2
     return damping * np.maximum(diagonal, np.minimum(damping, 1.0) * floor)
 
 
