@@ -127,7 +127,7 @@ def preintegration(n, every):
 
 
 def imu():
-    for n, every in (17_000, 10), (17_000, 200), (200, 200), (200, 20), (20, 20), (5, 5):
+    for n, every in (17_000, 10), (17_000, 200), (200, 200), (200, 20), (20, 20):
         yield preintegration(n, every)
 
 

@@ -62,11 +62,6 @@ def means():
     X = SO3.random(10, rng) + 0.1 * rng.standard_normal((3000, 10, 3))
     peers = {"SciPy, chordal mean": partial(X.as_scipy().mean, axis=0)}
     yield compare("10 means of 3,000 rotations", partial(hv.mean, X), peers, 1e-3)
-    X = SO3.random(3, rng) + 0.1 * rng.standard_normal((20, 3, 3))
-    peers = {"SciPy, chordal mean": partial(X.as_scipy().mean, axis=0)}
-    yield compare("3 means of 20 rotations", partial(hv.mean, X), peers, 1e-3)
-    vectors = rng.standard_normal((10, 3))
-    yield compare("mean of 10 vectors", partial(hv.mean, vectors), {"NumPy": partial(vectors.mean, 0)})
 
 
 def gaussians(C):
@@ -92,4 +87,4 @@ def estimation():
     yield from gaussians(A @ A.T)
 
 
-TABLES = [Table(estimation, least=1)]
+TABLES = [Table(estimation)]

@@ -14,7 +14,7 @@ import numpy as np
 
 from hatvee.expr import Shape, constant, derivative
 from hatvee.groups.group import ROUNDING, Group
-from hatvee.groups.manifold import Array, array
+from hatvee.groups.manifold import Array, Rules, array
 from hatvee.groups.parts import element_at, vector_at
 from hatvee.groups.rotation import Linear, Rotation
 from hatvee.runtime import Formula, finite_only
@@ -105,7 +105,7 @@ class Affine(Group, Generic[L]):
         """The formula of `from_matrix` for the top rows alone, which are all that its hooks read."""
         n = cls.point_size
 
-        def rules(top: Array) -> dict[str, Any]:
+        def rules(top: Array) -> Rules:
             return cls._linear_group._matrix_rules(top[:, :n])
 
         shape = (n, cls.matrix_size)
@@ -138,7 +138,7 @@ class Affine(Group, Generic[L]):
         return cls._build(cls._linear_group.from_matrix(block, project=True), columns)
 
     @classmethod
-    def _matrix_rules(cls, matrix: Array) -> dict[str, Any]:
+    def _matrix_rules(cls, matrix: Array) -> Rules:
         n = cls.point_size
         bottom = np.eye(cls.matrix_size, dtype=int)[n:]
         rule = f"it must end in the rows {bottom.tolist()} (is it transposed?)"
@@ -209,8 +209,8 @@ class Affine(Group, Generic[L]):
         return cls._build(cls._linear_group.from_params(middle), vectors)
 
     @classmethod
-    def _params_rules(cls, params: Array) -> dict[str, Any]:
-        rules: dict[str, Any] = cls._linear_group._params_rules(cls._split(params)[0])
+    def _params_rules(cls, params: Array) -> Rules:
+        rules: Rules = cls._linear_group._params_rules(cls._split(params)[0])
         return rules
 
     # Layout

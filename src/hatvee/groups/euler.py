@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import operator
 from functools import reduce
-from typing import Any
 
 import numpy as np
 
 from hatvee.errors import InputError
+from hatvee.groups.group import Group
 from hatvee.groups.manifold import Array
 
 
@@ -23,7 +23,7 @@ def axes(seq: str, least: int) -> list[int]:
     return ["xyz".index(letter) for letter in seq.lower()]
 
 
-def rotation(group: Any, seq: str, degrees: bool, angles: Array) -> Any:
+def rotation(group: type[Group], seq: str, degrees: bool, angles: Array) -> Group:
     """The product of the turns about each axis: from the left for the body's axes, from the right for the world's."""
     halves = (np.radians(angles) if degrees else angles) / 2
     turns = [
@@ -40,7 +40,8 @@ def angles(seq: str, degrees: bool, q: Array) -> Array:
     cos(β/2) (cos σ, sin σ) and sin(β/2) (cos δ, sin δ), where σ = (γ + α)/2 and δ = (γ - α)/2. A quarter turn
     about j brings a sequence of three different axes to that form.
     """
-    i, j, last = axes(seq, 3)[:: -1 if seq.isupper() else 1]
+    order = -1 if seq.isupper() else 1  # turns about the body's axes are those about the world's, in reverse
+    i, j, last = axes(seq, 3)[::order]
     parity = 1 if (j - i) % 3 == 1 else -1
     a = q[3]
     b = q[i]
@@ -55,16 +56,15 @@ def angles(seq: str, degrees: bool, q: Array) -> Array:
     delta = np.arctan2(d, c)
 
     # At gimbal lock only one of σ and δ is known, and the other is chosen to make the sequence's third angle 0.
-    third_is_zero = 1 if seq.isupper() else -1
-    sigma = np.where(_negligible(cosine, sine), third_is_zero * delta, sigma)
-    delta = np.where(_negligible(sine, cosine), third_is_zero * sigma, delta)
+    sigma = np.where(_negligible(cosine, sine), -order * delta, sigma)
+    delta = np.where(_negligible(sine, cosine), -order * sigma, delta)
 
     alpha = sigma - delta
     gamma = sigma + delta
     if last != i:
         beta = beta - np.pi / 2
         gamma = parity * gamma
-    result = np.stack([_wrapped(alpha), beta, _wrapped(gamma)][:: -1 if seq.isupper() else 1])
+    result = np.stack([_wrapped(alpha), beta, _wrapped(gamma)][::order])
     return np.degrees(result) if degrees else result
 
 

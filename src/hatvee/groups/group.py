@@ -10,7 +10,7 @@ import numpy as np
 
 from hatvee.errors import InputError
 from hatvee.expr import Shape, Traced, constant, derivative, pull
-from hatvee.groups.manifold import Array, Manifold, Side
+from hatvee.groups.manifold import Array, Manifold, Rules, Side
 from hatvee.runtime import Formula, finite_only
 
 ROUNDING = 5e-3  # how far an entry of a given matrix may be from the group's: three printed digits are enough
@@ -124,7 +124,7 @@ class Group(Manifold):
         return np.linalg.inv(cls.jl(tau))
 
     @classmethod
-    def _matrix_rules(cls, matrix: Array) -> dict[str, Any]:
+    def _matrix_rules(cls, matrix: Array) -> Rules:
         """The conditions that `from_matrix` sets, each under its message."""
         gap = abs(cls.from_matrix(matrix).as_matrix() - matrix)
         close = np.all(gap <= ROUNDING * (1 + abs(matrix)))
@@ -263,7 +263,7 @@ class Group(Manifold):
         def element(*values: Array) -> Group:
             return cls._of(join(*values))
 
-        def rules(*values: Array) -> dict[str, Any]:
+        def rules(*values: Array) -> Rules:
             return cls._params_rules(join(*values))
 
         return cls._formula("from_parts", element, *(shapes[k] for k in given), rules=rules)

@@ -17,8 +17,9 @@ from hatvee.expr import Packed, Shape, Traced, pull
 from hatvee.runtime import Formula, as_array, finite_only, libraries, namespace
 
 Array: TypeAlias = Any  # a NumPy array, a PyTorch tensor, a JAX array or a traced array
+Rules: TypeAlias = dict[str, Array]  # conditions on a constructor's input, each under its message
 Side: TypeAlias = Literal["right", "left"]
-Description: TypeAlias = "str | tuple[Any, ...] | type[Manifold]"
+Description: TypeAlias = "str | tuple[Any, ...] | type[Manifold]"  # see `describe`
 
 if TYPE_CHECKING:
     Rng: TypeAlias = np.random.Generator | int | None
@@ -57,7 +58,7 @@ class Manifold(metaclass=ManifoldType):
     """The length of `params`."""
     _run: ClassVar[SimpleNamespace]
 
-    def __init__(self, *args: Any, **options: Any) -> None:
+    def __init__(self, *args: object, **options: object) -> None:
         name = type(self).__name__
         makers = [f"{name}.{maker}" for maker in dir(self) if maker.startswith("from_") or maker in ("exp", "random")]
         raise InputError(f"{name}(...) would not say what its numbers mean; use {', '.join(makers)}")
@@ -82,7 +83,7 @@ class Manifold(metaclass=ManifoldType):
         return cls._of(params)
 
     @classmethod
-    def _params_rules(cls, params: Array) -> dict[str, Any]:
+    def _params_rules(cls, params: Array) -> Rules:
         """The conditions that `from_params` sets, each under its message."""
         return {}
 
@@ -126,7 +127,7 @@ class Manifold(metaclass=ManifoldType):
 
     @classmethod
     def _formula(
-        cls, name: str, hook: Callable[..., Any], *kinds: Any, several: bool = False, **options: Any
+        cls, name: str, hook: Callable[..., Any], *kinds: type[Manifold] | Shape, several: bool = False, **options: Any
     ) -> Formula:
         """A hook as a formula on plain arrays. Each of `kinds` is a manifold or a shape.
 
@@ -210,11 +211,12 @@ class Manifold(metaclass=ManifoldType):
         return self._run.square_distance.call(self._data, other._data)[()] <= atol * atol
 
     @classmethod
-    def _same(cls, other: Any, operation: str) -> Self:
+    def _same(cls, other: object, operation: str) -> Self:
+        """`other`, if it is an element of this manifold."""
         return other if type(other) is cls else cls._refuse(other, operation)
 
     @classmethod
-    def _refuse(cls, other: Any, operation: str) -> NoReturn:
+    def _refuse(cls, other: object, operation: str) -> NoReturn:
         raise InputError(f"{cls.__name__}.{operation} got {type(other).__name__}; it needs {cls.__name__}")
 
     # The batch
@@ -321,7 +323,7 @@ class Manifold(metaclass=ManifoldType):
 
     __array_ufunc__ = None
 
-    def __array__(self, *args: Any, **options: Any) -> NoReturn:
+    def __array__(self, *args: object, **options: object) -> NoReturn:
         raise InputError(
             f"{type(self).__name__} stands where an array is needed; "
             "take .params, .log() or .as_matrix(), or join elements with .stack"

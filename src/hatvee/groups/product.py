@@ -12,7 +12,7 @@ import numpy as np
 from hatvee.errors import InputError
 from hatvee.expr import Shape
 from hatvee.groups.group import ROUNDING, Group
-from hatvee.groups.manifold import Array, describe, made_by
+from hatvee.groups.manifold import Array, Rules, describe, made_by
 from hatvee.groups.parts import element_at, vector_at
 from hatvee.groups.rn import Translation
 
@@ -122,18 +122,18 @@ class Composite(Group):
         return cls._build(X.from_params(X.params) for X in cls._of(params)._parts())
 
     @classmethod
-    def _params_rules(cls, params: Array) -> dict[str, Any]:
+    def _params_rules(cls, params: Array) -> Rules:
         return cls._named(X._params_rules(X.params) for X in cls._of(params)._parts())
 
     @classmethod
-    def _matrix_rules(cls, matrix: Array) -> dict[str, Any]:
+    def _matrix_rules(cls, matrix: Array) -> Rules:
         blocks = cls._blocks(matrix)
         outside = matrix - _diagonal([block for _, block in blocks])
         rules = cls._named(G._matrix_rules(block) for G, block in blocks)
         return rules | {"it must be block diagonal": np.all(abs(outside) <= ROUNDING)}
 
     @classmethod
-    def _named(cls, rules: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    def _named(cls, rules: Iterable[Rules]) -> Rules:
         return {f"in {name}, {rule}": part[rule] for name, part in zip(cls.groups, rules, strict=True) for rule in part}
 
     # Layout

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from hatvee.groups.alignment import correlation
 from hatvee.groups.group import ROUNDING, Group
-from hatvee.groups.manifold import Array
+from hatvee.groups.manifold import Array, Rules
 from hatvee.groups.projection import nearest
 from hatvee.groups.stacks import finite
 from hatvee.runtime import namespace, step
@@ -40,7 +40,7 @@ class Rotation(Linear):
     __slots__ = ()
 
     @classmethod
-    def _matrix_rules(cls, matrix: Array) -> dict[str, Any]:
+    def _matrix_rules(cls, matrix: Array) -> Rules:
         n = cls.matrix_size
         orthogonal = np.all(abs(matrix.T @ matrix - np.eye(n)) <= ROUNDING)
         determinant = np.linalg.det(matrix) if n <= 3 else step(_determinant, (), matrix)

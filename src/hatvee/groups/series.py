@@ -8,16 +8,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from math import comb, factorial
-from typing import Any
 
 import numpy as np
 
+from hatvee.groups.manifold import Array
 from hatvee.runtime import formula
 
 _TERMS = 10  # at θ = 1, the first term left out is under 1e-18
 
 
-def near_zero(x: Any, series: Sequence[float], closed: Callable[[Any], Any], switch: float = 1.0) -> Any:
+def near_zero(x: Array, series: Sequence[float], closed: Callable[[Array], Array], switch: float = 1.0) -> Array:
     """The power series in x where |x| < switch, and `closed(x)` elsewhere.
 
     Each branch gets an argument that is safe for it, so that neither puts NaN into a derivative.
@@ -30,7 +30,7 @@ def near_zero(x: Any, series: Sequence[float], closed: Callable[[Any], Any], swi
     return np.where(small, _horner(np.where(small, x, 0.0), series), closed(np.where(small, switch, x)))
 
 
-def _horner(x: Any, coefficients: Sequence[float]) -> Any:
+def _horner(x: Array, coefficients: Sequence[float]) -> Array:
     result = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         result = result * x + coefficient
@@ -41,64 +41,64 @@ def _stumpff(k: int, scale: float = 1.0) -> list[float]:
     return [(-scale) ** n / factorial(2 * n + k) for n in range(_TERMS)]
 
 
-def _cos_half(x: Any) -> Any:
+def _cos_half(x: Array) -> Array:
     return np.cos(np.sqrt(x) / 2)
 
 
-def _sin_half(x: Any) -> Any:
+def _sin_half(x: Array) -> Array:
     return np.sin(np.sqrt(x) / 2) * (1 / np.sqrt(x))
 
 
-def _over_square(numerator: Any, x: Any) -> Any:
+def _over_square(numerator: Array, x: Array) -> Array:
     return numerator * (1 / np.sqrt(x)) ** 2  # shares its one division with `_sin_half`
 
 
 @formula(())
-def cos_half(x: Any) -> Any:
+def cos_half(x: Array) -> Array:
     """cos(θ/2)"""
     return near_zero(x, _stumpff(0, 1 / 4)[:8], _cos_half)
 
 
 @formula(())
-def sin_half(x: Any) -> Any:
+def sin_half(x: Array) -> Array:
     """sin(θ/2) / θ"""
     return near_zero(x, [c / 2 for c in _stumpff(1, 1 / 4)[:8]], _sin_half)
 
 
-def c0(x: Any) -> Any:
+def c0(x: Array) -> Array:
     """cos θ"""
     return 1 - x * c2(x)
 
 
-def c1(x: Any) -> Any:
+def c1(x: Array) -> Array:
     """sin θ / θ"""
     return 2 * sin_half(x) * cos_half(x)
 
 
-def c2(x: Any) -> Any:
+def c2(x: Array) -> Array:
     """(1 - cos θ) / θ²"""
     return 2 * sin_half(x) ** 2
 
 
 @formula(())
-def c3(x: Any) -> Any:
+def c3(x: Array) -> Array:
     """(θ - sin θ) / θ³"""
     return near_zero(x, _stumpff(3), lambda x: _over_square(1 - 2 * _sin_half(x) * _cos_half(x), x))
 
 
 @formula(())
-def c4(x: Any) -> Any:
+def c4(x: Array) -> Array:
     """(θ²/2 - 1 + cos θ) / θ⁴"""
     return near_zero(x, _stumpff(4), lambda x: _over_square(1 / 2 - 2 * _sin_half(x) ** 2, x))
 
 
 @formula(())
-def cot_term(x: Any) -> Any:
+def cot_term(x: Array) -> Array:
     """(1 - (θ/2) cot(θ/2)) / θ²"""
     return cot_term_from(x, lambda x: _cos_half(x) / (2 * _sin_half(x)))
 
 
-def cot_term_from(x: Any, half_cot: Callable[[Any], Any]) -> Any:
+def cot_term_from(x: Array, half_cot: Callable[[Array], Array]) -> Array:
     """The same, given (θ/2) cot(θ/2). Its series has the Bernoulli numbers: |B₂ₙ₊₂| / (2n + 2)!"""
     B = [Fraction(1)]
     for m in range(1, 2 * _TERMS + 5):
@@ -107,20 +107,20 @@ def cot_term_from(x: Any, half_cot: Callable[[Any], Any]) -> Any:
     return near_zero(x, series, lambda x: (1 - half_cot(x)) / x)
 
 
-def angle_over_sine(sine_squared: Any, cosine: Any) -> Any:
+def angle_over_sine(sine_squared: Array, cosine: Array) -> Array:
     """φ / sin φ, for φ in [0, π/2]"""
     series = [comb(2 * n, n) / 4**n / (2 * n + 1) for n in range(14)]
     return near_zero(sine_squared, series, lambda x: np.arctan2(np.sqrt(x), cosine) / np.sqrt(x), switch=1 / 16)
 
 
 @formula(())
-def expm1_over(s: Any) -> Any:
+def expm1_over(s: Array) -> Array:
     """(eˢ - 1) / s"""
     return near_zero(s, [1 / factorial(n + 1) for n in range(2 * _TERMS)], lambda s: np.expm1(s) / s)
 
 
 @formula((), ())
-def spiral(s: Any, x: Any) -> Any:
+def spiral(s: Array, x: Array) -> Array:
     """(a, b, c) such that ∫₀¹ exp(u (s I + θ^)) du = a I + b θ^ + c θ^², in three dimensions."""
     small = s * s + x < 1
     s_near = np.where(small, s, 0.0)

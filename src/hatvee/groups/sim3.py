@@ -6,14 +6,14 @@ This file holds the linear part s R; the rest is `Affine`.
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from hatvee.expr import Shape
 from hatvee.groups import series
 from hatvee.groups.affine import Affine
-from hatvee.groups.manifold import Array
+from hatvee.groups.manifold import Array, Rules
 from hatvee.groups.parts import element_at
 from hatvee.groups.rotation import Linear
 from hatvee.groups.so3 import SO3
@@ -67,7 +67,7 @@ class ScaledRotation(Linear):
         return cls._build(R, _positive(np.sum(R.as_matrix() * matrix)[None] / 3))
 
     @classmethod
-    def _matrix_rules(cls, matrix: Array) -> dict[str, Any]:
+    def _matrix_rules(cls, matrix: Array) -> Rules:
         return {f"apart from the scale, {rule}": holds for rule, holds in SO3._matrix_rules(_unscaled(matrix)).items()}
 
     def _adjoint(self) -> Array:
@@ -111,7 +111,7 @@ class ScaledRotation(Linear):
         return cls._build(SO3.from_params(params[:4]), params[4:])
 
     @classmethod
-    def _params_rules(cls, params: Array) -> dict[str, Any]:
+    def _params_rules(cls, params: Array) -> Rules:
         return SO3._params_rules(params[:4]) | {"the scale must be positive": params[4] > 0}
 
     def _parts(self) -> tuple[SO3, Array]:

@@ -116,10 +116,12 @@ class SO3(UnitVector, Rotation):
         return self._quadratic(theta, 1, -0.5, series.cot_term_from(theta @ theta, lambda x: half_cot), t)
 
     @classmethod
-    def _quadratic(cls, theta: Array, a: Any, b: Any, c: Any, v: Array = None) -> Array:
+    def _quadratic(cls, theta: Array, a: Array, b: Array, c: Array, v: Array = None) -> Array:
         """(a I + b θ^ + c θ^²) v, or without v the matrix itself."""
         K = cls.hat(theta)
-        return a * np.eye(3) + b * K + c * (K @ K) if v is None else a * v + b * (K @ v) + c * (K @ (K @ v))
+        if v is None:
+            return a * np.eye(3) + b * K + c * (K @ K)
+        return a * v + b * (K @ v) + c * (K @ (K @ v))
 
     def _split(self) -> tuple[Array, Array]:
         return self.params[:3], self.params[3]
@@ -203,7 +205,8 @@ class SO3(UnitVector, Rotation):
         def quaternion(q: Array) -> Array:
             if canonical:
                 x, y, z, w = q
-                q = np.where(np.where(w != 0, w, np.where(x != 0, x, np.where(y != 0, y, z))) < 0, -q, q)
+                first_nonzero = np.where(w != 0, w, np.where(x != 0, x, np.where(y != 0, y, z)))
+                q = np.where(first_nonzero < 0, -q, q)
             return np.roll(q, 1) if scalar_first else q
 
         return cls._formula("as_quat", quaternion, (4,))

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 
 from hatvee.expr import Shape
-from hatvee.groups.manifold import Array, Manifold
+from hatvee.groups.manifold import Array, Manifold, Rules
 from hatvee.runtime import Formula
 
 
@@ -29,7 +29,7 @@ class UnitVector(Manifold):
         return cls._of(params * (1 / np.sqrt(params @ params)))
 
     @classmethod
-    def _params_rules(cls, params: Array) -> dict[str, Any]:
+    def _params_rules(cls, params: Array) -> Rules:
         return {cls._not_zero: np.any(params != 0)}
 
     @classmethod

@@ -11,7 +11,7 @@ import numpy as np
 
 from hatvee.calculus import Vector, jit
 from hatvee.expr import Shape
-from hatvee.groups import Group
+from hatvee.groups import Array, Group
 from hatvee.testing import oracles
 
 _ANY_ANGLES = np.array([1.3, 0, 1e-9, np.pi, np.pi - 1e-9, 2 * np.pi - 1e-6, 7.5, np.inf])  # inf: norm 30
@@ -23,20 +23,20 @@ class Sample:
     """What a law works on, all in one batch shape and in the array library under test."""
 
     G: Any
-    tau: Any  # a tangent at a hard point
-    principal: Any  # a tangent whose angle is under π
-    a: Any  # random tangents
-    b: Any
-    c: Any
+    tau: Array  # a tangent at a hard point
+    principal: Array  # a tangent whose angle is under π
+    a: Array  # random tangents
+    b: Array
+    c: Array
     X: Any  # Exp(tau)
     Y: Any  # random elements
     Z: Any
     identity: Any
-    point: Any
-    convert: Callable[[np.ndarray], Any]
+    point: Array
+    convert: Callable[[np.ndarray], Array]
 
 
-def samples(G: Any, shape: Shape, convert: Callable[[np.ndarray], Any], seed: int) -> Iterator[Sample]:
+def samples(G: Any, shape: Shape, convert: Callable[[np.ndarray], Array], seed: int) -> Iterator[Sample]:
     """As many batches of this shape as it takes to meet every hard point."""
     rng = np.random.default_rng(seed)
     size = math.prod(shape)

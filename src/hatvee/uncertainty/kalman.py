@@ -26,7 +26,7 @@ from hatvee.uncertainty import matrices
 from hatvee.uncertainty.gaussian import Form, Gaussian
 from hatvee.uncertainty.matrices import as_matrix, congruence, regular, symmetric, whitener
 from hatvee.uncertainty.models import Model, refuse_not_finite
-from hatvee.uncertainty.points import like, minus, numbers, plus
+from hatvee.uncertainty.points import Points, like, minus, numbers, plus
 from hatvee.uncertainty.propagation import noise_conditions, spread
 from hatvee.uncertainty.steps import Algebra, Outputs, Step, noise_shape, run
 
@@ -60,7 +60,7 @@ storage.reader("Innovation", 2)(Innovation)
 def update(
     state: Gaussian[T],
     measure: Callable[..., Any],
-    z: Any,
+    z: Points,
     *args: Any,
     sigma: Array = None,
     covariance: Array = None,
@@ -118,7 +118,7 @@ def _explain(
     valid: np.ndarray,
     outputs: Outputs,
     measure: Callable[..., Any],
-    z: Any,
+    z: Points,
     sigma: Array,
     R: Array,
     gate: Array,
@@ -191,7 +191,7 @@ def _described(kind: Any, shape: Shape) -> str:
 
 
 def _algebra(reset: bool, model: Model, z_side: Side, z_shape: Shape, *other_shapes: Shape | None) -> Algebra:
-    def error_of(h: Any, z: Array) -> Array:
+    def error_of(h: Points, z: Array) -> Array:
         """h ⊖ z, which on a group is -r. On any manifold its coordinates are those of z, whatever the state."""
         return np.ravel(minus(h, like(h, z.reshape(model.shape)), z_side))
 

@@ -13,14 +13,14 @@ from hatvee.groups.manifold import M
 from hatvee.groups.stacks import transposed
 from hatvee.runtime import as_array
 from hatvee.uncertainty.karcher import karcher_mean
-from hatvee.uncertainty.points import batch_axis, like, minus, numbers, point, require_numpy
+from hatvee.uncertainty.points import Points, batch_axis, like, minus, numbers, point, require_numpy
 
 
 @overload
 def mean(samples: M | Sequence[M], weights: Array = None, axis: int = 0) -> M: ...
 @overload
 def mean(samples: Array, weights: Array = None, axis: int = 0) -> Array: ...
-def mean(samples: Any, weights: Array = None, axis: int = 0) -> Any:
+def mean(samples: Points, weights: Array = None, axis: int = 0) -> Any:
     """The weighted Karcher mean along a batch axis: the X̄ with Σ wᵢ (Xᵢ ⊖ X̄) = 0, which is the same on both sides.
 
     `weights` has one number for each sample along `axis`, or the samples' batch shape. `Gaussian.from_samples`
@@ -32,7 +32,7 @@ def mean(samples: Any, weights: Array = None, axis: int = 0) -> Any:
     return _mean(*_weighted(samples, weights, axis))
 
 
-def moments(samples: Any, weights: Array, axis: int, side: Side) -> tuple[Any, Array]:
+def moments(samples: Points, weights: Array, axis: int, side: Side) -> tuple[Any, Array]:
     """The mean, and the unbiased covariance Σ wᵢ τᵢ τᵢᵀ / (1 - Σ wᵢ²)."""
     X, given = _weighted(samples, weights, axis)
     w = _equal_weights(numbers(X)) if given is None else given
@@ -44,7 +44,7 @@ def moments(samples: Any, weights: Array, axis: int, side: Side) -> tuple[Any, A
     return centre, transposed(tau) @ tau
 
 
-def _weighted(samples: Any, weights: Array, axis: int) -> tuple[Any, np.ndarray | None]:
+def _weighted(samples: Points, weights: Array, axis: int) -> tuple[Any, np.ndarray | None]:
     """The samples along the first axis, and weights that sum to 1 along it, or None if none are given."""
     X = samples if isinstance(samples, Manifold) else point(samples, "the sample")
     params = numbers(X)
@@ -76,7 +76,7 @@ def _column(params: np.ndarray) -> tuple[int, ...]:
     return (len(params),) + (1,) * (params.ndim - 2)
 
 
-def _mean(X: Any, w: np.ndarray | None) -> Any:
+def _mean(X: Points, w: np.ndarray | None) -> Any:
     if type(X) is np.ndarray:
         w = _equal_weights(X) if w is None else w
         return w @ X if X.ndim == 2 else np.einsum("i...,i...j->...j", w, X)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -11,8 +11,10 @@ from hatvee.expr import Shape
 from hatvee.groups import Array, Manifold, Side
 from hatvee.groups.manifold import array, whole_number
 
+Points: TypeAlias = Manifold | Array  # elements, or vectors along the last axis
 
-def point(value: Any, name: str) -> Any:
+
+def point(value: Any, name: str) -> Points:
     """A user's elements, a list of them, or vectors, checked. A number is a vector of length 1."""
     if isinstance(value, list | tuple) and value and isinstance(value[0], Manifold):
         value = type(value[0]).stack(value)
@@ -27,12 +29,12 @@ def point(value: Any, name: str) -> Any:
     return vectors
 
 
-def numbers(x: Any) -> Array:
+def numbers(x: Points) -> Array:
     """The `params` of elements, or the vectors themselves."""
     return x.params if isinstance(x, Manifold) else x
 
 
-def batch_axis(axis: Any, batch: Shape, name: str) -> int:
+def batch_axis(axis: object, batch: Shape, name: str) -> int:
     """The axis to reduce, counted from the front."""
     index = whole_number(axis)
     if index is None or not -len(batch) <= index < len(batch) or not batch[index]:
@@ -46,22 +48,22 @@ def require_numpy(values: Array, name: str) -> None:
         raise InputError(f"{name} got a {type(values).__name__}; it works on NumPy arrays only")
 
 
-def like(x: Any, params: Array) -> Any:
+def like(x: Points, params: Array) -> Points:
     """The points of the same kind as x that have these numbers."""
     return x._of(params) if isinstance(x, Manifold) else params
 
 
-def describe(x: Any) -> str:
+def describe(x: Points) -> str:
     return type(x).__name__ if isinstance(x, Manifold) else f"vectors of length {x.shape[-1]}"
 
 
-def dof(x: Any) -> int:
+def dof(x: Points) -> int:
     return x.dof if isinstance(x, Manifold) else x.shape[-1]
 
 
-def plus(x: Any, tau: Array, side: Side) -> Any:
+def plus(x: Points, tau: Array, side: Side) -> Points:
     return x.plus(tau, side) if isinstance(x, Manifold) else x + tau
 
 
-def minus(y: Any, x: Any, side: Side) -> Array:
+def minus(y: Points, x: Points, side: Side) -> Array:
     return y.minus(x, side) if isinstance(y, Manifold) else y - x

@@ -16,7 +16,7 @@ from hatvee import memory
 from hatvee.errors import LimitError
 from hatvee.expr import MAX_NUMBERS, Shape, Traced, rows
 from hatvee.groups.group import ROUNDING, Group
-from hatvee.groups.manifold import Array, Side, array, is_right
+from hatvee.groups.manifold import Array, Rules, Side, array, is_right
 from hatvee.groups.rotation import Rotation
 from hatvee.groups.son import skew
 from hatvee.groups.son.exponential import exp_single
@@ -52,7 +52,7 @@ class Sizeable(Group):
         return super().generators()
 
     @classmethod
-    def _formula(cls, name: str, hook: Any, *kinds: Any, **options: Any) -> Formula:
+    def _formula(cls, name: str, hook: skew.Function, *kinds: Any, **options: Any) -> Formula:
         def guarded(*args: Any) -> Any:
             cls._require_square(name)
             return hook(*args)
@@ -129,7 +129,7 @@ class MatrixRotation(Sizeable, Rotation):
         return cls._of(matrix.ravel())
 
     @classmethod
-    def _matrix_rules(cls, matrix: Array) -> dict[str, Any]:
+    def _matrix_rules(cls, matrix: Array) -> Rules:
         gap = np.linalg.norm(matrix.T @ matrix - np.eye(cls.matrix_size))
         rule = f"a rotation has ‖RᵀR - I‖ ≤ {_MAX_GAP:g} (project=True takes the nearest one)"
         return super()._matrix_rules(matrix) | {rule: gap <= _MAX_GAP}
@@ -139,7 +139,7 @@ class MatrixRotation(Sizeable, Rotation):
         return cls.from_matrix(cls._of(params)._matrix())
 
     @classmethod
-    def _params_rules(cls, params: Array) -> dict[str, Any]:
+    def _params_rules(cls, params: Array) -> Rules:
         return cls._matrix_rules(cls._of(params)._matrix())
 
     @classmethod
@@ -216,13 +216,13 @@ class RotationN(MatrixRotation):
         return cls._columns(skew.jl_inv, tau)
 
     @classmethod
-    def _columns(cls, operator: Any, tau: Array) -> Array:
+    def _columns(cls, operator: skew.Function, tau: Array) -> Array:
         """The matrix of an operator on skew matrices, from what it makes of each generator."""
         return rows(lambda unit: [cls.vee(operator(cls.hat(tau), cls.hat(unit)))], (cls.dof,))[0].T
 
 
 def _is_single(x: Array) -> bool:
-    """Whether this is one NumPy vector in float64, for which walking a graph would take longer than the work."""
+    """Whether this is one NumPy vector in float64. Walking a graph for it would double the time of `minimize`."""
     return type(x) is np.ndarray and x.ndim == 1 and x.dtype is FLOAT64
 
 
