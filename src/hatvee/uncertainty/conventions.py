@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from hatvee.calculus import Vector, jacobian, jit
@@ -10,7 +12,7 @@ from hatvee.expr import constant
 from hatvee.groups import SE2, SE3, SE23, SO2, SO3, Array, Sim3
 from hatvee.groups.euler import axes
 from hatvee.groups.manifold import array
-from hatvee.uncertainty.points import Points, describe
+from hatvee.uncertainty.points import describe
 
 # GTSAM's classes Rot2, Rot3, Pose2, Pose3, NavState and Similarity3. Those in space put the rotation first.
 _GTSAM = (SO2, SO3, SE2, SE3, SE23, Sim3)
@@ -23,20 +25,20 @@ _UNKNOWN_FROM = (
 _UNKNOWN = 1e8  # the variance that stands in for it: 10 km, and more than any angle
 
 
-def from_gtsam(X: Points) -> Array:
+def from_gtsam(X: Any) -> Array:
     supported(X, _GTSAM, "GTSAM's")
     order = [3, 4, 5, 0, 1, 2, *range(6, X.dof)] if X.dof >= 6 else list(range(X.dof))
     return np.eye(X.dof, dtype=np.float32)[order]  # exact, and promotes nothing
 
 
-def from_ros(X: Points) -> Array:
+def from_ros(X: Any) -> Array:
     """ROS moves a pose to (t + δt, Exp(δθ) R): along and about the world's axes, at the body's position."""
     supported(X, tuple(_IN_ROS_POSE), "ROS's")
     turn = X if type(X) is SO3 else X.from_parts(rotation=X.rotation)
     return turn.inverse().adjoint()
 
 
-def ros_matrix(X: Points, cov: Array) -> Array:
+def ros_matrix(X: Any, cov: Array) -> Array:
     """The covariance of X's coordinates, from a ROS message's numbers or their matrix."""
     if isinstance(cov, int | float):
         return cov
@@ -59,13 +61,13 @@ def ros_matrix(X: Points, cov: Array) -> Array:
     return np.where(unknown[..., :, None] | unknown[..., None, :], _UNKNOWN * np.eye(X.dof), matrix)
 
 
-def from_euler(X: Points, angles: Array, seq: str, degrees: bool) -> Array:
+def from_euler(X: Any, angles: Array, seq: str, degrees: bool) -> Array:
     """The coordinates are three angles, after the translation if X is a pose."""
     axes(seq, least=3)
     return _euler_jacobian(X, angles, seq, bool(degrees))
 
 
-def to_euler(X: Points, seq: str, degrees: bool) -> Array:
+def to_euler(X: Any, seq: str, degrees: bool) -> Array:
     supported(X, (SO3, SE3), "an Euler-angle")
     angles = (X if type(X) is SO3 else X.rotation).as_euler(seq, degrees)
     J, unlocked = _euler_inverse(X, angles, seq, bool(degrees))
@@ -74,7 +76,7 @@ def to_euler(X: Points, seq: str, degrees: bool) -> Array:
 
 
 @jit
-def _euler_jacobian(X: Points, angles: Vector, seq: str, degrees: bool) -> Array:
+def _euler_jacobian(X: Any, angles: Vector, seq: str, degrees: bool) -> Array:
     turn = jacobian(lambda angles: SO3.from_euler(seq, angles, degrees))(angles)
     if type(X) is SO3:
         return turn
@@ -83,14 +85,14 @@ def _euler_jacobian(X: Points, angles: Vector, seq: str, degrees: bool) -> Array
 
 
 @jit
-def _euler_inverse(X: Points, angles: Vector, seq: str, degrees: bool) -> tuple[Array, Array]:
+def _euler_inverse(X: Any, angles: Vector, seq: str, degrees: bool) -> tuple[Array, Array]:
     """The inverse of the Jacobian, and whether the angles are clear of gimbal lock."""
     J = _euler_jacobian(X, angles, seq, degrees)
     volume = np.linalg.det(np.degrees(J[-3:, -3:]) if degrees else J[-3:, -3:])
     return np.linalg.inv(J), 1 + abs(volume) / 64 > 1  # more than rounding, in either precision
 
 
-def supported(X: Points, groups: tuple[type, ...], whose: str) -> None:
+def supported(X: Any, groups: tuple[type, ...], whose: str) -> None:
     if type(X) not in groups:
         names = ", ".join(group.__name__ for group in groups)
         raise InputError(f"the mean is of {describe(X)}; {whose} covariance is defined for {names}")
