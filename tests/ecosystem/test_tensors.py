@@ -1,5 +1,7 @@
 """The same formulas on PyTorch tensors and JAX arrays."""
 
+import importlib.util
+import runpy
 import subprocess
 import sys
 
@@ -222,6 +224,43 @@ def test_torch_compile(whole, rng):
     (expected,) = torch.autograd.grad(loss(tau), tau)
     (found,) = torch.autograd.grad(torch.compile(loss, fullgraph=whole, backend="aot_eager")(tau), tau)
     assert_allclose(found, expected, atol=1e-12)
+
+
+IN_A_NEW_PROCESS = """
+import sys, numpy as np, torch, hatvee as hv
+A = hv.SE3.exp(np.ones(6))
+(A @ A).log(), hv.SE3.exp(torch.ones(6))
+calls = []
+sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
+A @ A
+sys.setprofile(None)
+print(*calls)
+tau = torch.zeros(6, dtype=torch.float64)
+print(*torch.compile(lambda tau: hv.SE3.exp(tau).log(), fullgraph=True, backend="eager")(tau + 0.5).tolist())
+"""
+
+
+def test_a_tensor_puts_no_python_in_the_way_of_numpy_and_torch_compile_still_works():
+    calls, logarithm = subprocess.check_output([sys.executable, "-c", IN_A_NEW_PROCESS], text=True).splitlines()
+    assert calls == "__matmul__"
+    assert_allclose(np.array(logarithm.split(), float), 0.5)
+
+
+def test_a_pytorch_that_lacks_a_private_part_is_named(monkeypatch):
+    monkeypatch.delattr(torch._C, "_has_storage")
+    with pytest.raises(hv.HatveeError, match="lacks torch._C._has_storage"):
+        runpy.run_path(importlib.util.find_spec("hatvee.runtime.libraries.pytorch").origin)
+
+
+def test_tables_and_exact_operations(library, rng):
+    image, knots, points = rng.normal(size=(5, 6)), np.linspace(0, 4, 50), rng.uniform(0.1, 4, (3, 2))
+
+    def function(p):
+        return hv.lookup(image, p) * np.interp(p[0], knots, knots**2) + np.log10(p[1]) * np.log2(p[0]) % 0.3
+
+    assert_allclose(library.numpy(hv.jit(function)(library.array(points))), hv.jit(function)(points))
+    J = library.jacobian(hv.jit(function))(library.array(points[0]))
+    assert_allclose(library.numpy(J), hv.jacobian(function)(points[0]))
 
 
 def test_the_training_example(project, tmp_path):

@@ -11,6 +11,8 @@ import hatvee as hv
 from hatvee.expr.nodes import FORMS
 from hatvee.runtime import cutting, unrolling
 
+KNOTS = np.linspace(-1, 1, 100) ** 3
+
 # Functions of a vector v in (0.1, 0.9)³ and a matrix M, a few to a kernel.
 CASES = {
     "arithmetic": lambda v, M: [v + 2, 3 - v, v * M, 2 / v, -v, +v, abs(v - 0.5), v**2, v**-1.5, v**0, v**2.7, 2**v],
@@ -94,6 +96,54 @@ CASES = {
         np.array([v[0], np.int64(2)]) * v[1],
     ],
     "products": lambda v, M: [M @ v, v @ M, v @ v, M @ M, np.dot(M, v), np.outer(v, v), np.cross(v, M)],
+    "statistics": lambda v, M: [np.var(v), M.var(0, ddof=1, keepdims=True), np.std(M), M.std(axis=-1)],
+    "special": lambda v, M: [
+        np.logaddexp(v, 900 * M[0]),
+        np.sinc(v - 0.4),
+        np.polyval([2, -3, 0.5], v),
+        np.polyval(v, M),
+        np.fmod(M, v),
+        np.trunc(3 * M),
+        np.round(M, 1),
+        np.isinf(v),
+    ],
+    "interpolation": lambda v, M: [
+        np.interp(M, [-1, 0, 0.5], [2, 5, 3]),
+        np.interp(M[0], np.cumsum(v) - 1, M[1], left=-9, right=v[0]),
+        np.interp(M, KNOTS, np.sin(KNOTS)),
+    ],
+    "einsum": lambda v, M: [
+        np.einsum("ij,j->i", M, v),
+        np.einsum("i,ij,j", v, M, v),
+        np.einsum("ii", M),
+        np.einsum("ba", M),
+        np.einsum("iij->ji", M[:, None] * M),
+        np.einsum("...j, kj -> k...", M[None] * v[:2, None, None], M[:2]),
+    ],
+    "tensor products": lambda v, M: [np.kron(M[:2], v), np.kron([1, 2], v), np.vdot(M, M.T), np.take(M, [4, 0])],
+    "determinants": lambda v, M: [
+        np.linalg.det(np.block([[M, v[:, None]], [v**2, 0.0]])),
+        np.linalg.det(M[:1, :1]),
+        *np.linalg.slogdet(M),
+        np.linalg.slogdet(np.stack([M[:2, :2], M[1:, 1:]])).logabsdet,
+    ],
+    "arrays of traced numbers": lambda v, M: [
+        np.sin(np.array([v[0], 1.0])),
+        np.arctan2(np.array([1.0, v[0]]), 2),
+        np.isnan(np.array([1.0, v[0]])),
+        np.linalg.inv(np.array([[v[0], 1], [0, v[1]]])),
+        np.maximum(np.asarray([v[0], v[1]], dtype=float), 0.5),
+        np.diag([v[0], 2.0]),
+        np.exp(np.r_[v, 1.0, 0:2, M[0, 0]]),
+        np.atleast_2d(v),
+    ],
+    "new arrays": lambda v, M: [
+        np.zeros(2, like=v),
+        np.ones((1, 2), like=v),
+        np.full(2, 3.0, like=v),
+        np.eye(2, like=v),
+        np.zeros_like(v, shape=(2, 2)),
+    ],
     "linalg": lambda v, M: [
         np.linalg.norm(v),
         np.linalg.norm(M, axis=1),
@@ -155,12 +205,24 @@ def test_rounding_at_the_edges():
     halves = np.arange(-4, 5) / 2
     assert hv.jit(np.round)(halves).tolist() == np.round(halves).tolist()
     quotient, rest = hv.jit(np.divmod)(np.array([1.0, 0.7, -1e-20]), 0.1)
+    np.testing.assert_array_equal((quotient, rest), np.divmod([1.0, 0.7, -1e-20], 0.1))
     assert (rest >= 0).all()
     np.testing.assert_allclose(0.1 * quotient + rest, [1.0, 0.7, 0.0], atol=1e-15)
 
 
 def test_a_polynomial_has_a_slope_at_zero():
     assert hv.jacobian(lambda x, powers: x**powers)(0.0, np.arange(3.0)).tolist() == [0, 1, 0]
+
+
+def test_special_points():
+    assert hv.value_and_jacobian(np.sinc)(0.0) == (1, 0)
+    assert hv.jacobian(hv.jacobian(np.sinc))(1e-9) == pytest.approx(-(np.pi**2) / 3)
+    assert hv.jacobian(np.logaddexp, (0, 1))(2.0, 2.0) == (0.5, 0.5)
+    sides = np.array([3e200, 3e-200, 0, np.inf])
+    np.testing.assert_allclose(hv.jit(np.hypot)(sides, -sides), np.hypot(sides, -sides))
+    assert hv.jacobian(np.hypot, (0, 1))(0.0, 0.0) == (0, 0)
+    assert hv.jit(np.logaddexp)(-np.inf, -np.inf) == -np.inf
+    assert hv.jit(lambda v: np.linalg.det(np.outer(v, v)))([0.0, 1.0, 2.0, 4.0]) == 0
 
 
 def test_the_norm_is_flat_at_zero():
@@ -188,6 +250,10 @@ def test_the_norm_is_flat_at_zero():
         (lambda v: v.reshape(3, order="F"), "order="),
         (lambda v: hv.SO3.exp(v).as_scipy(), "hv.primitive"),
         (lambda v: {"v": v}, "NamedTuple"),
+        (lambda v: np.tensordot(v, v, 1), "^tensordot cannot be traced; .{,40}@.{,200}$"),
+        (lambda v: (v > 0) + (v > 1), "astype"),
+        (lambda v: v & (v > 0), "compare first"),
+        (lambda v: np.eye(3).view(np.matrix) * v, "np.asarray"),
     ],
 )
 def test_what_cannot_be_traced_says_what_to_write(function, advice):

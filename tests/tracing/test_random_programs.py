@@ -86,7 +86,7 @@ def operation(rng, a, b):
         lambda a, b: np.linalg.solve(np.tanh(square(a)) + 4 * np.eye(n)[::-1], other(b)),
         lambda a, b: inner_jacobian(vector(a), other(b)),
         lambda a, b: inner_jit(square(a), table(b)),
-        lambda a, b: LOOK_UP(a) if keep else np.array([np.sum(a), 1.0, np.sum(b)]) * np.mean(a),
+        lambda a, b: LOOK_UP(a) if keep else np.array([np.sum(a), np.float32(1), np.sum(b)]) * np.mean(a),
         lambda a, b: element(tangents(a)).between(element(others(b))).log(),
         lambda a, b: (fixed @ element(tangents(a))).reshape(-1)[::-1].apply(np.sum(b) * point),
         lambda a, b: G.stack([element(tangents(a)), element(tangents(a)).inverse()]).as_matrix()[int(keep)],

@@ -1,4 +1,4 @@
-"""Calls whose meaning is in doubt are refused with the annotation to add, and their neighbours are not."""
+"""Ambiguous calls are refused with the annotation to add, and their neighbours are not."""
 
 from functools import partial
 
@@ -38,6 +38,15 @@ def test_as_many_points_as_coordinates_are_still_points():
 def test_the_matrix_that_makes_a_vector_doubtful_is_named():
     with pytest.raises(hv.InputError, match="`K: hv.Matrix`"):
         hv.jit(lambda X, K, p: (K @ X.apply(p))[:2])(SE3.identity(), np.eye(3), np.ones(3))
+
+
+@pytest.mark.parametrize("project", [lambda X, K: (K @ X.translation)[:2], lambda X, K: K[0, 0] * X.translation])
+def test_a_matrix_beside_as_many_cameras_as_it_has_rows(project):
+    problem = hv.Problem()
+    with pytest.raises(hv.InputError, match="`K: hv.Matrix`"):
+        hv.jit(project)(SE3.identity(3), np.eye(3))
+    with pytest.raises(hv.InputError, match="`K: hv.Matrix`"):
+        problem.add(project, problem.variable(SE3.identity(3)), np.eye(3))
 
 
 @pytest.mark.parametrize("mark", [hv.Scalar | None, "hv.Scalar | None", "Optional[Scalar]"])

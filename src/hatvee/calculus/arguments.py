@@ -17,7 +17,7 @@ from hatvee.expr.traced import ELEMENT
 from hatvee.groups import Manifold
 from hatvee.groups.access import raw_params
 from hatvee.runtime import as_array
-from hatvee.runtime.conversion import FLOAT64
+from hatvee.runtime.conversion import FLOAT32, FLOAT64
 
 # A layout is a hashable description of a value. It is a plain pair, since one is made for each argument of each call:
 #   (ARRAY, shape)              an array of floats, or a number
@@ -29,6 +29,9 @@ Layout: TypeAlias = tuple[Any, Any]
 ARRAY, STATIC = "array", "static"
 
 _LARGEST_EXACT = 2**53  # float64 holds every whole number up to this
+_SEQUENCES = (list, tuple)
+_PYTHON_NUMBERS = (int, float, *_SEQUENCES)
+_FEW = 50  # numbers, which Python compares faster than NumPy does
 
 
 class Leaf(NamedTuple):
@@ -72,21 +75,23 @@ def is_tuple(kind: object) -> bool:
 def flatten(value: Any, arrays: list[Any]) -> Layout:
     """The value's layout. Its arrays are added to `arrays`."""
     kind = type(value)
-    if kind is np.ndarray and value.dtype is FLOAT64:
-        arrays.append(value)
-        return ARRAY, value.shape
-    if kind is float:
+    if kind is np.ndarray:
+        dtype = value.dtype
+        if dtype is FLOAT64 or dtype is FLOAT32:
+            arrays.append(value)
+            return ARRAY, value.shape
+    elif kind is float or kind is np.float64 or (kind is int and abs(value) <= _LARGEST_EXACT):
         arrays.append(value)
         return ARRAY, ()
     if isinstance(value, Manifold):
         data = raw_params(value)
         arrays.append(data)
         return kind, (kind.param_size,) if type(data) is bytes else tuple(data.shape)
-    if value is None or kind is str or kind is bool or isinstance(value, Unchanging):
+    if kind is str or kind is bool or value is None or isinstance(value, Unchanging):
         return STATIC, value
     if isinstance(value, tuple) and (kind is not tuple or not all(isinstance(x, int | float) for x in value)):
         return kind, tuple([flatten(item, arrays) for item in value])
-    if isinstance(value, int | float | list | tuple) or hasattr(kind, "__array__") or tensor_library(value):
+    if isinstance(value, _PYTHON_NUMBERS) or hasattr(kind, "__array__") or tensor_library(value):
         array = as_array(value, "the function")
         arrays.append(array)
         return _array_kind(value), tuple(getattr(array, "shape", ()))
@@ -97,27 +102,25 @@ def flatten(value: Any, arrays: list[Any]) -> Layout:
 
 def _array_kind(value: Any) -> Any:
     """The dtype of conditions or whole numbers, and else ARRAY. Python's whole numbers count as floats."""
-    if type(value) is Traced:
-        dtype = value.dtype
-    elif tensor_library(value):
-        return BOOL if str(value.dtype).endswith("bool") else ARRAY
-    elif isinstance(value, list | tuple):
-        first = value
-        while isinstance(first, list | tuple) and first:
+    if isinstance(value, _SEQUENCES):
+        first: object = value
+        while isinstance(first, _SEQUENCES) and first:
             first = first[0]
-        if not isinstance(first, int | np.integer | np.bool_):
+        if type(first) is float or not isinstance(first, int | np.integer | np.bool_ | np.ndarray):
             return ARRAY
         return BOOL if _exact_dtype(value) == BOOL else ARRAY
-    else:
-        dtype = _exact_dtype(value)
-    return dtype if dtype.kind in "biu" and type(value) is not int else ARRAY
+    if tensor_library(value):
+        return BOOL if str(value.dtype).endswith("bool") else ARRAY
+    dtype = value.dtype if type(value) is Traced else _exact_dtype(value)
+    return dtype if dtype.kind in "biu" else ARRAY
 
 
 def _exact_dtype(value: object) -> np.dtype:
     """The value's dtype in NumPy. Whole numbers that a float would round, such as times in nanoseconds, are refused."""
     array = numpy_array(value, "the function")
     if array.dtype.kind in "iu" and array.itemsize == 8 and array.size:
-        for extreme in (int(array.min()), int(array.max())) if array.ndim else (int(array),):
+        numbers = array.ravel().tolist() if array.size < _FEW else [int(array.min()), int(array.max())]
+        for extreme in (min(numbers), max(numbers)):
             if abs(extreme) > _LARGEST_EXACT:
                 raise InputError(
                     f"the function got the whole number {extreme}, and works in float64, which is exact up to 2**53; "
@@ -129,18 +132,21 @@ def _exact_dtype(value: object) -> np.dtype:
 def unflatten(layout: Layout, arrays: Iterator[Any]) -> Any:
     """The value with this layout that holds the next arrays. Its batch shape may differ."""
     kind, detail = layout
-    if kind is STATIC:
-        return detail.value if type(detail) is _Current else detail
-    if kind is ARRAY or not isinstance(kind, type):
+    if kind is ARRAY:
         array = next(arrays)
         return array[()] if type(array) is np.ndarray and not array.ndim else array
+    if kind is STATIC:
+        return detail.value if type(detail) is _Current else detail
+    if kind is tuple:
+        return tuple([unflatten(item, arrays) for item in detail])
+    if not isinstance(kind, type):  # a dtype
+        return next(arrays)
     if issubclass(kind, Manifold):
         params = next(arrays)
         if type(params) is Traced:
             params.frozen = params.frozen or ELEMENT
         return kind._of(params)
-    items = [unflatten(item, arrays) for item in detail]
-    return tuple(items) if kind is tuple else kind(*items)
+    return kind(*[unflatten(item, arrays) for item in detail])
 
 
 def skeleton(layout: Layout) -> Layout:

@@ -66,7 +66,7 @@ class Compiled(Unchanging, Generic[T]):
 
     def __reduce__(self) -> tuple[object, ...]:
         """The function travels, and is traced anew."""
-        state = self.__dict__ | {"plans": {}, "_recordings": {}}
+        state: dict[str, object] = self.__dict__ | {"plans": {}, "_recordings": {}}
         state.pop("undecorated", None)
         if self._has_taken_the_name():
             state["__wrapped__"] = self.undecorated

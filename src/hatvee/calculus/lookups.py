@@ -54,8 +54,9 @@ def _interpolated(samples: np.ndarray, index: Node) -> Node:
     # The samples at the corners of the cell, with an axis of length 2 for each axis of the grid
     table = Table(samples.copy(), axes=axes)
     steps = np.array(list(itertools.product((0, 1), repeat=axes))) * (lengths > 1)
-    values = table.read(corner[..., None, :] + literal(steps))
-    values = np.moveaxis(values, index.ndim - 1, 0).reshape((2,) * axes + index.shape[:-1] + samples.shape[axes:])
+    corners = table.read(as_node(corner[..., None, :] + literal(steps)))
+    values = Node.dispatch(np.moveaxis, corners, index.ndim - 1, 0)
+    values = values.reshape((2,) * axes + index.shape[:-1] + samples.shape[axes:])
     for axis in range(axes):
         weight = fraction[..., axis].reshape(index.shape[:-1] + (1,) * (samples.ndim - axes))
         values = values[0] + weight * (values[1] - values[0])

@@ -32,7 +32,8 @@ _IMPURE = frozenset(
     {"random", "sample", "read", "load", "loadtxt", "genfromtxt", "fromfile", "fromregex", "memmap", "datetime64"}
     | {"open", "input", "print", "globals", "eval", "exec", "id", "__import__", "__globals__"}
 )
-_IGNORED_METHODS = frozenset({"__repr__", "__eq__", "__hash__", "__setattr__", "__delattr__"})
+_IMMUTABLE_OR_SEALED = 1 << 8 | 1 << 7  # CPython's flags for a type that is immutable, or cannot be instantiated
+_IGNORED = frozenset({"_abc_impl", "__repr__", "__eq__", "__hash__", "__setattr__", "__delattr__"})
 
 
 class Unchanging:
@@ -48,9 +49,11 @@ class _Unreadable(Exception):
 def snapshot(value: object) -> Hashable | None:
     """Equal snapshots mean that the value will act the same. None means that this cannot be known."""
     try:
-        return (_Reader().read(value),)
-    except (_Unreadable, RecursionError):
+        state = (_Reader().read(value),)
+        hash(state)
+    except (_Unreadable, RecursionError, TypeError):
         return None
+    return state
 
 
 class _Reader:
@@ -58,7 +61,7 @@ class _Reader:
         self.seen: dict[int, tuple[int, object]] = {}  # the order in which objects were met; it keeps them alive
 
     def read(self, value: Any) -> Hashable:
-        kind = type(value)
+        kind: Any = type(value)
         if kind is float:
             return value.hex()  # which tells 0.0 from -0.0, and makes NaN equal to itself
         if kind in _VALUES:
@@ -78,9 +81,11 @@ class _Reader:
             if value.nbytes > _MAX_BYTES or value.dtype.hasobject:
                 raise _Unreadable
             return kind, value.dtype, value.shape, value.tobytes()
+        if kind is np.ufunc and getattr(np, value.__name__, None) is value:
+            return value
         if isinstance(value, type):
             return self._class(value)
-        if isinstance(value, Unchanging | Formula | Enum | np.dtype | np.ufunc):
+        if isinstance(value, Unchanging | Formula | Enum | np.dtype):
             return kind, value
         return self._object(value)
 
@@ -102,13 +107,13 @@ class _Reader:
         if _is_pure(namespace.get("__name__")):
             if code.co_name in _IMPURE:
                 raise _Unreadable
-            return code, cells
+            return code, cells, self.read(function.__defaults__)
         names = _global_names(code)
         if names is None:
             raise _Unreadable
         found = self._each([namespace.get(name, ...) for name in names])
-        rest = [function.__defaults__, function.__kwdefaults__, function.__dict__ or None]
-        return code, cells, found, self._each(rest), repr(function.__annotations__) if cells else None
+        rest = self._each([function.__defaults__, function.__kwdefaults__, function.__dict__ or None])
+        return code, cells, found, rest, tuple(function.__annotations__.items())
 
     def _class(self, cls: type) -> Hashable:
         members: list[Hashable] = [cls]
@@ -116,14 +121,13 @@ class _Reader:
             if _is_pure(base.__module__):
                 continue
             for name, member in vars(base).items():
-                is_special = name.startswith("__") and name.endswith("__")
-                if name == "_abc_impl" or name in _IGNORED_METHODS or (is_special and type(member) is not FunctionType):
-                    continue
-                members.append((name, self.read(member)))
+                is_bookkeeping = name[:2] == name[-2:] == "__" and type(member) is not FunctionType
+                if not is_bookkeeping and name not in _IGNORED:
+                    members.append((name, self.read(member)))
         return tuple(members)
 
     def _object(self, value: Any) -> Hashable:
-        kind = type(value)
+        kind: Any = type(value)
         if kind is dict:
             return self._items(value)
         if kind in (tuple, list, set, frozenset) and len(value) <= _MAX_OBJECTS:
@@ -134,12 +138,12 @@ class _Reader:
             return kind, self._each([getattr(value, name) for name in _PARTS[kind]])
         if kind is MemberDescriptorType or kind.__name__ == "_tuplegetter":  # these belong to their class
             return None
-        if kind.__new__ is object.__new__:  # written in Python, so it has no state but its attributes
+        if _is_written_in_python(kind):
             identity = value if kind.__eq__ is object.__eq__ and kind.__hash__ is not None else None
             return identity, self.read(kind), self.read(object.__getstate__(value))
         is_static = isinstance(getattr(value, "__self__", None), ModuleType | type | None)
         is_function = callable(value) and is_static and getattr(value, "__name__", "random") not in _IMPURE
-        if is_function and _is_pure(getattr(value, "__module__", None) or "builtins"):
+        if is_function and _is_pure(getattr(value, "__module__", None)):
             return value
         raise _Unreadable
 
@@ -154,6 +158,13 @@ _PARTS: dict[type, tuple[str, ...]] = {
     slice: ("start", "stop", "step"),
     SimpleNamespace: ("__dict__",),
 }
+
+
+@lru_cache(maxsize=1024)
+def _is_written_in_python(cls: type) -> bool:
+    """Whether its instances have no state but their attributes. A type written in C has its own `__new__`, or none."""
+    bases = [base for base in cls.__mro__ if base is not object]
+    return cls.__new__ is object.__new__ and not any(base.__flags__ & _IMMUTABLE_OR_SEALED for base in bases)
 
 
 @lru_cache(maxsize=1024)

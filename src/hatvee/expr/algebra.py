@@ -130,7 +130,7 @@ def _pivots(a: Node) -> Node:
     if a.ndim < 2 or a.shape[-1] != a.shape[-2] or not a.size:
         raise InputError(f"the determinant has shape {a.shape}; it needs (n, n), and a parameter annotated hv.Matrix")
     if a.ndim > 2:
-        return np.stack([_pivots(matrix) for matrix in a])
+        return as_node([_pivots(matrix) for matrix in a])
     rows, pivots = list(a), []
     while rows:
         exchanges = _pivot(rows, 0)
@@ -141,7 +141,7 @@ def _pivots(a: Node) -> Node:
         pivots.append(pivot)
         divisor = where(first[0] == 0, 1.0, first[0])  # under a pivot of zero, the whole column is zero
         rows = [row[1:] - row[0] / divisor * first[1:] for row in rows]
-    return np.stack(pivots)
+    return as_node(pivots)
 
 
 @traces(np.linalg.cholesky)
@@ -155,4 +155,4 @@ def cholesky(matrix: Any) -> Node:
         column = a[:, 0] * (1 / np.sqrt(a[0, 0]))
         columns.append(np.concatenate([literal(np.zeros(k)), column]))
         a = a[1:, 1:] - np.outer(column[1:], column[1:])
-    return np.column_stack(columns)
+    return as_node(np.column_stack(columns))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from hatvee.expr.graph import Graph
@@ -77,8 +78,19 @@ class Definition:
 
     def __getstate__(self) -> dict[str, object]:
         """The graphs travel, and not the functions, whose globals may have changed since they were traced."""
-        state = {"function": self.trace, "pullback": None, "pullback_graph": self.pullback_graph}
-        return state | {"shapes": self.shapes, "recorded": self.recorded, "double": self.double}
+        state = {"function": self.trace, "shapes": self.shapes, "recorded": self.recorded, "double": self.double}
+        if _is_hatvees_own(self.pullback):  # it may call ever larger formulas, so that its graphs have no end
+            return state | {"pullback": self.pullback}
+        return state | {"pullback": None, "pullback_graph": self.pullback_graph}
+
+
+def _is_hatvees_own(function: object) -> bool:
+    """Whether this is a function of hatvee's that pickle can find by its name."""
+    return (
+        isinstance(function, FunctionType)
+        and function.__module__.startswith("hatvee.")
+        and "<" not in function.__qualname__
+    )
 
 
 def trace(function: Callable[..., Any], shapes: Sequence[Shape]) -> Trace:

@@ -152,7 +152,7 @@ def _parts(node: Node, c: Node, wanted: list[bool], guarded: bool) -> Sequence[N
     raise TraceError(f"{getattr(node.detail, '__name__', 'this step')} has no derivative of this order")
 
 
-def _guard(part: Any, unused: Node) -> Node:
+def _guard(part: Any, unused: Any) -> Any:
     return np.where(unused & (part != part), 0.0, part)
 
 

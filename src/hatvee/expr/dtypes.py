@@ -15,7 +15,7 @@ BOOL = np.dtype(bool)
 # One graph serves every precision. The mark tells `dtype=x.dtype` apart from a request for float64.
 FLOAT = np.dtype(float, metadata={"traced": True})
 
-BITWISE = (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, np.left_shift, np.right_shift)
+BITWISE = {np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, np.left_shift, np.right_shift}
 
 _EXACT_BITS = 53
 
@@ -42,10 +42,10 @@ def result_dtype(function: Callable[..., Any], args: list[Any], options: dict[st
 
 def in_range(node: Node, dtype: np.dtype) -> Node:
     """The result of an operation as an array of this dtype holds it. Narrow whole numbers wrap around."""
-    if dtype == BOOL:
-        return condition(node)
     if dtype.kind == "f" or dtype == np.int64:
         return node
+    if dtype == BOOL:
+        return condition(node)
     span = 2.0 ** (8 * dtype.itemsize)
     return node - span * np.floor((node - int(np.iinfo(dtype).min)) / span)
 

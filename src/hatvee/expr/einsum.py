@@ -62,7 +62,7 @@ def _without_repeats(term: _Labelled) -> _Labelled:
         first, last = labels.index(label), labels.rindex(label)
         if first != last:
             others = labels[:first] + labels[first + 1 : last] + labels[last + 1 :]
-            return _without_repeats(_Labelled(np.diagonal(node, 0, first, last), others + label))
+            return _without_repeats(_Labelled(as_node(np.diagonal(node, 0, first, last)), others + label))
     return term
 
 

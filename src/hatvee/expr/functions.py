@@ -88,7 +88,6 @@ _WRITTEN_OUT: dict[Callable[..., Any], Callable[..., Any]] = {
     np.trunc: lambda x: where(x < 0, np.ceil(x), np.floor(x)),
     np.square: lambda x: x * x,
     np.reciprocal: lambda x: 1 / x,
-    np.hypot: lambda a, b: flat_root(a * a + b * b),
     np.tan: lambda x: np.sin(x) / np.cos(x),
     np.arctan: lambda x: np.arctan2(x, 1.0),
     np.arcsin: lambda x: np.arctan2(x, np.sqrt((1 - x) * (1 + x))),
@@ -101,6 +100,16 @@ _WRITTEN_OUT: dict[Callable[..., Any], Callable[..., Any]] = {
     np.degrees: lambda x: x * (180 / math.pi),
 }
 FORMS.update({function: _on_nodes(form) for function, form in _WRITTEN_OUT.items()})
+
+
+@traces(np.hypot)
+def hypot(left: Any, right: Any) -> Node:
+    """Where the squares might leave the range of float32, the larger side is taken out of the root."""
+    a, b = abs(as_node(left)), abs(as_node(right))
+    larger, smaller = where(a >= b, a, b), where(a >= b, b, a)
+    extreme = (larger > 1e18) | ((larger < 1e-18) & (larger > 0))
+    ratio = where(smaller == larger, 1.0, smaller / where(extreme, larger, 1.0))
+    return where(extreme, larger * np.sqrt(1 + ratio * ratio), flat_root(a * a + b * b))
 
 
 @traces(np.divmod)

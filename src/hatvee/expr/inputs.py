@@ -25,6 +25,8 @@ def tensor_library(value: object) -> Literal["torch", "jax"] | None:
 
 def numpy_array(value: object, name: str) -> np.ndarray:
     """`np.asarray`, but it refuses masked entries, whose mask would be dropped."""
+    if type(value) is np.ndarray:
+        return value
     if "numpy.ma" in sys.modules:
         _refuse_masked(value, name)
     try:
@@ -42,7 +44,7 @@ def _refuse_masked(value: object, name: str, outer: tuple[int, ...] = ()) -> Non
             f"{name} got a masked array with a masked entry{where}; every entry must be a number, "
             "so leave those rows out, or fill them with .filled(value)"
         )
-    if isinstance(value, list | tuple) and not _PLAIN_ITEMS.issuperset(map(type, value)):
+    if isinstance(value, (list, tuple)) and not _PLAIN_ITEMS.issuperset(map(type, value)):
         for position, item in enumerate(value):
             if type(item) is not list or not _PLAIN_ITEMS.issuperset(map(type, item)):
                 _refuse_masked(item, name, (*outer, position))

@@ -12,7 +12,6 @@ from hatvee.errors import TraceError
 from hatvee.expr.functions import traces, traces_newer
 from hatvee.expr.nodes import (
     FORMS,
-    Captured,
     Node,
     as_node,
     check_index,
@@ -39,7 +38,7 @@ FORMS.update(
 )
 
 
-# New arrays. NumPy hands `zeros` and its kin over when they are given `like=`, and they are float64 as its own are.
+# New arrays
 
 
 @traces(np.full_like)
@@ -61,12 +60,6 @@ def _zeros(shape: int | Sequence[int]) -> np.ndarray:
     zeros = np.broadcast_to(0.0, shape)
     check_size(zeros.shape)
     return zeros
-
-
-traces(np.zeros, np.empty)(lambda shape: Captured(_zeros(shape)))
-FORMS[np.ones] = lambda shape, order="C": Captured(_zeros(shape) + 1)
-FORMS[np.full] = lambda shape, fill_value, order="C": Captured(_zeros(shape)) + fill_value
-FORMS[np.eye] = lambda N, M=None, k=0, order="C": Captured(np.eye(N, M, k))
 
 
 # Moves

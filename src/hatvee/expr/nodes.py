@@ -15,7 +15,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Real
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
@@ -84,6 +84,10 @@ class Symbolic:
 
     def __getitem__(self, index: Any) -> Self:
         raise NotImplementedError
+
+    if TYPE_CHECKING:  # NumPy's annotations know nothing of `__array_function__`, but let such an object through
+
+        def __getattr__(self, name: str) -> Any: ...
 
     @property
     def ndim(self) -> int:
@@ -185,8 +189,12 @@ class Node(Symbolic):
         self.ranks = ranks
         self.tail = tail
         self.detail = detail
-        leads = [arg.shape[: len(arg.shape) - rank] for arg, rank in zip(args, ranks, strict=True)]
-        self.shape = broadcast(leads) + tail
+        lead: Shape = ()
+        for k, arg in enumerate(args):
+            own = arg.shape[: -ranks[k]] if ranks[k] else arg.shape
+            if own and own != lead:
+                lead = broadcast([lead, own]) if lead else own
+        self.shape = lead + tail
         check_size(self.shape)
         _budget.left -= 1
         if _budget.left < 0:
@@ -255,6 +263,8 @@ def literal(value: object) -> Node:
 
 def as_node(value: Any) -> Node:
     """Any array-like as a node of numbers. A condition becomes 0 or 1."""
+    if type(value) is Node and value.op not in CONDITIONS:
+        return value
     if isinstance(value, Symbolic):
         node = value.node
         return elementwise("where", node, 1.0, 0.0) if node.op in CONDITIONS else node

@@ -19,6 +19,7 @@ import numpy as np
 from hatvee.errors import TraceError
 from hatvee.expr import dtypes
 from hatvee.expr.dtypes import BOOL, FLOAT
+from hatvee.expr.moves import broadcast_to
 from hatvee.expr.nodes import (
     ALTERNATIVES,
     CONDITIONS,
@@ -48,8 +49,11 @@ _VIEWS |= {np.atleast_1d, np.atleast_2d, np.split}
 _READ_ONLY_VIEWS = {np.diagonal, np.broadcast_to}
 
 # These give an array without axes, which can be changed in place, where other functions give a scalar.
-_NEVER_SCALAR = {np.where, np.copy, np.array, np.zeros, np.ones, np.empty, np.full}
-_NEVER_SCALAR |= {np.zeros_like, np.ones_like, np.empty_like, np.full_like}
+_NEVER_SCALAR = {np.where, np.copy, np.array, np.zeros_like, np.ones_like, np.empty_like, np.full_like}
+
+_ABOUT_THE_SHAPE = {np.shape, np.ndim, np.size}
+
+MAKERS = {np.zeros, np.ones, np.empty, np.full, np.eye, np.identity}  # NumPy hands these over when given `like=`
 
 
 @dataclass(slots=True)
@@ -101,6 +105,11 @@ class Traced(Symbolic):
     def dispatch(function: Callable[..., Any], *args: Any, out: Any = None, dtype: Any = None, **options: Any) -> Any:
         if function is np.asarray and type(args[0]) is Traced:
             return args[0].astype(args[0].dtype if dtype is None else dtype, copy=False)
+        if function in MAKERS:
+            make: Callable[..., np.ndarray] = np.zeros if function is np.empty else function
+            return writable(make(*args, **options, **({} if dtype is None else {"dtype": dtype})))
+        if dtype is not None and isinstance(function, np.ufunc):  # which works in that dtype, and so may not wrap
+            args = tuple(x.astype(dtype) if type(x) is Traced else x for x in args)
         result = _record(function, args, options)
         if dtype is not None:
             result = result.astype(dtype)
@@ -148,7 +157,7 @@ class Traced(Symbolic):
         if mask.shape != self.shape[: mask.ndim] or given.ndim > trailing:
             raise TraceError("a traced mask picks an unknown number of items; write x = np.where(mask, value, x)")
         chosen = np.where(mask.node.reshape(mask.shape + (1,) * trailing), given, self.node)
-        return np.broadcast_to(chosen, self.shape)
+        return broadcast_to(chosen, self.shape)
 
     def _cast(self, value: object) -> Node:
         """A value that is to be stored in this array."""
@@ -163,7 +172,7 @@ class Traced(Symbolic):
         return as_node(dtypes.in_range(as_node(value), self.dtype))
 
     def _fill(self, value: Traced) -> None:
-        self._store(np.broadcast_to(self._cast(value), self.shape))
+        self._store(broadcast_to(self._cast(value), self.shape))
 
     def _store(self, node: Node) -> None:
         """Make this the array's value, and pass the change on to its base."""
@@ -283,6 +292,13 @@ def constant(value: object) -> Traced:
     return Traced(literal(value))
 
 
+def writable(array: np.ndarray) -> Traced:
+    """A traced copy of a NumPy array, which traced values can be assigned into."""
+    result = Traced(as_node(array), array.dtype if array.dtype.kind in "biu" else FLOAT)
+    result._is_scalar = False
+    return result
+
+
 def _record(function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """The function's result on the arrays' present values, in the dtype that NumPy would give."""
     found: list[np.dtype] = []
@@ -291,22 +307,22 @@ def _record(function: Callable[..., Any], args: tuple[Any, ...], options: dict[s
         found.append(array.dtype)
         return array.node
 
-    values = _replaced(args, value_of)
+    values = [_replaced(arg, value_of) for arg in args]
+    result: Any
     if function in dtypes.BITWISE and (given := list(map(_dtype_of, args))) != [BOOL] * len(args):
         result = dtypes.bitwise(function, values, given)
     else:
-        result = Node.dispatch(function, *values, **_replaced(options, value_of))
-
-    several = isinstance(result, list | tuple) and len(result) > 0 and isinstance(result[0], Node)
-    if not several and not isinstance(result, Node):  # such as a shape
-        return result
-    if not several and result.op in CONDITIONS:
+        result = Node.dispatch(function, *values, **(options and _replaced(options, value_of)))
+    if isinstance(result, Node) and result.op in CONDITIONS:
         return Traced(result, BOOL)
+
     dtype = FLOAT
-    if found and not any(each.kind == "f" for each in found):
+    if found and "f" not in [each.kind for each in found]:
         dtype = dtypes.result_dtype(function, _replaced(args, _example), _replaced(options, _example))
-    if not several:
+    if isinstance(result, Node):
         return Traced(dtypes.in_range(result, dtype), dtype)
+    if function in _ABOUT_THE_SHAPE:
+        return result
     parts = [Traced(part, dtype) for part in result]
     return type(result)(*parts) if hasattr(result, "_fields") else type(result)(parts)
 
@@ -359,7 +375,7 @@ def _with_aliases(function: Callable[..., Any], args: tuple[Any, ...], options: 
 
     if function is np.split:
         for k, part in enumerate(result):
-            part._become_view(base, lambda array, k=k: move(array)[k])  # type: ignore[misc]
+            part._become_view(base, lambda array, k=k: move(array)[k])
     elif function in _VIEWS or function.__name__ == "matrix_transpose":
         result._become_view(base, move, _is_always_a_view(function, base, result))
     elif function in _READ_ONLY_VIEWS or (function is np.diag and base.ndim == 2):

@@ -18,8 +18,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from hatvee.errors import HatveeError, TraceError
-from hatvee.expr.nodes import FORMS, NO_INDEX, Captured
-from hatvee.expr.traced import Traced
+from hatvee.expr.nodes import FORMS, NO_INDEX
+from hatvee.expr.traced import MAKERS, Traced, writable
 
 T = TypeVar("T")
 
@@ -39,8 +39,7 @@ _MEANINGS = {
     "object has no attribute 'logaddexp'": _NO_OBJECTS,
 }
 
-_CONSTRUCTORS = {np.array, np.zeros, np.ones, np.empty, np.full, np.eye, np.identity, np.diag, np.copy}
-_CONSTRUCTORS |= {np.zeros_like, np.ones_like, np.empty_like, np.full_like}
+_CONSTRUCTORS = MAKERS | {np.array, np.diag, np.copy, np.zeros_like, np.ones_like, np.empty_like, np.full_like}
 _LIBRARIES = ("hatvee", "numpy", "scipy")  # whose modules keep their NumPy
 
 
@@ -52,10 +51,17 @@ def run_traced(run: Callable[[], T]) -> T:
         namespaces = _namespaces(error)
         if not namespaces:
             raise
-    with ExitStack() as stack:
-        for namespace in namespaces:
-            stack.enter_context(_standing_in(namespace))
-        return _explained(run)
+        refusal = error
+    try:
+        with ExitStack() as stack:
+            for namespace in namespaces:
+                stack.enter_context(_standing_in(namespace))
+            return _explained(run)
+    except (AttributeError, IndexError, TypeError, ValueError) as error:
+        # This may be the stand-in's doing, whereas the advice of the first refusal always holds.
+        if str(error) != str(refusal):
+            refusal.add_note(f"With NumPy's new arrays traced as well, it fails with: {error}")
+    raise refusal
 
 
 def _explained(run: Callable[[], T]) -> T:
@@ -150,7 +156,7 @@ class _Function:
         if function in _CONSTRUCTORS and type(result) is np.ndarray and result.dtype.kind == "f":
             if function in (np.empty, np.empty_like):
                 result[...] = 0  # or stray numbers would become part of the formula
-            return Traced.dispatch(np.copy, Traced(Captured(result)))
+            return writable(result)
         return result
 
 

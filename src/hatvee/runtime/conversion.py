@@ -29,7 +29,7 @@ def common_dtype(values: Sequence[Any]) -> np.dtype:
 def as_array(value: Any, name: str) -> Any:
     """A traced value, a tensor, a Python float, or a NumPy array of float32 or float64."""
     kind = type(value)
-    if kind is np.ndarray and value.dtype is FLOAT64:
+    if kind is np.ndarray and (value.dtype is FLOAT64 or value.dtype is FLOAT32):
         return value
     if kind is Traced or kind is float or (kind is not list and tensor_library(value)):
         return value

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import reduce
 from types import BuiltinFunctionType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,8 @@ from hatvee.runtime.conversion import FLOAT32, FLOAT64, as_array, common_dtype
 from hatvee.runtime.flattening import flat
 from hatvee.runtime.libraries import registry
 from hatvee.runtime.program import Program
+
+T = TypeVar("T")
 
 _serial_numbers = itertools.count()
 
@@ -50,8 +52,7 @@ class Formula:
     call: Callable[..., Any]
     make: Callable[..., Any]
     _compiled: set[np.dtype]
-    _transposed: dict[tuple[bool, ...], Formula]
-    _cancelling: dict[tuple[bool, ...], bool]
+    _derived: dict[Hashable, Any]
 
     def __init__(
         self,
@@ -68,7 +69,7 @@ class Formula:
         self._set(name=name, shapes=shapes, rules=rules, holder=holder)
         self._set(definition=Definition(function, shapes, pullback, recorded, double))
         self._set(key=f"{name} {next(_serial_numbers)}", call=self.dispatch, make=self._make)
-        self._set(_compiled=set(), _transposed={}, _cancelling={})
+        self._set(_compiled=set(), _derived={})
         registry.formulas[self.key] = self
 
     def _set(self, **values: object) -> None:
@@ -87,7 +88,7 @@ class Formula:
     def __getstate__(self) -> dict[str, Any]:
         """What the constructor was given. For a user's function that is its trace, whatever has changed since."""
         definition = self.definition
-        state = {"function": definition.function, "shapes": self.shapes, "name": self.name}
+        state: dict[str, Any] = {"function": definition.function, "shapes": self.shapes, "name": self.name}
         state |= {"pullback": definition.pullback, "rules": self.rules, "holder": self.holder}
         return state | {"recorded": definition.recorded, "double": definition.double}
 
@@ -106,18 +107,16 @@ class Formula:
             graph = Graph(graph.inputs, [*graph.outputs, elementwise("where", holds.node, 0.0, 1.0)])
         return Program(flat(graph), checked=bool(self.rules), packed=packed)
 
+    def derived(self, make: Callable[..., T], *args: Hashable) -> T:
+        """`make(self, *args)`, made once and kept for as long as this formula lives."""
+        key = (make, *args)
+        if key not in self._derived:
+            self._derived.setdefault(key, make(self, *args))  # of two threads, the first wins
+        return self._derived[key]
+
     def transposed(self, wanted: tuple[bool, ...]) -> Formula:
         """The formula from the outputs' cotangents and the arguments to the cotangents of the `wanted` arguments."""
-        if wanted not in self._transposed:
-            cotangents = [symbol(y.shape) for y in self.graph.outputs]
-            args = [symbol(shape) for shape in self.shapes]
-            every = np.arange(sum(c.size for c in cotangents))
-            output = gather(self.definition.call(args), every)
-            parts = pullback(output, gather(cotangents, every), list(itertools.compress(args, wanted)))
-            inputs = cotangents + args
-            trace = Trace(Graph(inputs, parts), packed=())
-            self._transposed[wanted] = Formula(trace, *(x.shape for x in inputs), name=self.name)
-        return self._transposed[wanted]
+        return self.derived(_transposed, wanted)
 
     def batch(self, values: Sequence[Any]) -> Shape:
         """The arguments' common batch shape."""
@@ -168,7 +167,7 @@ class Formula:
         """The outputs for NumPy arrays and Python floats, by default in the precision that NumPy would use."""
         if dtype is None:
             dtype = self.precision(values)
-            if dtype == FLOAT32 and self._needs_all_digits(values):
+            if dtype is FLOAT32 and self.definition.recorded and self._needs_all_digits(values):
                 results = self.run(values, FLOAT64)
                 return [(np.frombuffer(y) if type(y) is bytes else y).astype(FLOAT32) for y in results]
         arrays = [np.asarray(value, dtype) for value in values]
@@ -189,20 +188,8 @@ class Formula:
 
     def _needs_all_digits(self, values: Sequence[Any]) -> bool:
         """Whether a user's function works on Python floats alone, as in `t - t0`, before they meet float32."""
-        given = tuple([type(value) is float for value in values])
-        if not self.definition.recorded or not any(given):
-            return False
-        if given not in self._cancelling:
-            graph = self.program.graph
-            from_floats = set(itertools.compress(graph.inputs, given))
-            from_arrays = set(graph.inputs[:-1]) - from_floats
-            for node in graph.nodes:
-                if not from_arrays.isdisjoint(node.args):
-                    from_arrays.add(node)
-                elif not from_floats.isdisjoint(node.args):
-                    from_floats.add(node)
-            self._cancelling[given] = any(node.args and node.op not in _STABLE for node in from_floats)
-        return self._cancelling[given]
+        floats = tuple([type(value) is float for value in values])
+        return any(floats) and self.derived(_may_cancel, floats)
 
     def _go_native(self, dtype: np.dtype) -> None:
         """Let `call` and `make` reach the compiled code with no Python in between."""
@@ -249,6 +236,29 @@ class Formula:
             **self.rules(*map(number, inputs)),
             "the result is out of range": _all_finite(self.definition.call(inputs)),
         }
+
+
+def _transposed(formula: Formula, wanted: tuple[bool, ...]) -> Formula:
+    cotangents = [symbol(y.shape) for y in formula.graph.outputs]
+    args = [symbol(shape) for shape in formula.shapes]
+    every = np.arange(sum(c.size for c in cotangents))
+    output = gather(formula.definition.call(args), every)
+    parts = pullback(output, gather(cotangents, every), list(itertools.compress(args, wanted)))
+    inputs = cotangents + args
+    return Formula(Trace(Graph(inputs, parts), packed=()), *(x.shape for x in inputs), name=formula.name)
+
+
+def _may_cancel(formula: Formula, floats: tuple[bool, ...]) -> bool:
+    """Whether the inputs marked in `floats` go through an operation that is not stable before they meet an array."""
+    graph = formula.program.graph
+    from_floats = set(itertools.compress(graph.inputs, floats))
+    from_arrays = set(graph.inputs[:-1]) - from_floats
+    for node in graph.nodes:
+        if not from_arrays.isdisjoint(node.args):
+            from_arrays.add(node)
+        elif not from_floats.isdisjoint(node.args):
+            from_floats.add(node)
+    return any(node.args and node.op not in _STABLE for node in from_floats)
 
 
 def _all_finite(nodes: Sequence[Node]) -> Traced:

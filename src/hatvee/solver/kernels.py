@@ -54,8 +54,12 @@ class Kernels(NamedTuple):
     linearized: Formula  # R e, and R J with the variables' columns side by side
 
 
-@lru_cache(maxsize=1024)
 def residual_kernels(residual: Formula, kinds: tuple[Kind, ...], root_shape: Shape) -> Kernels:
+    """They live as long as the residual's formula, which may hold an image, and no longer."""
+    return residual.derived(_residual_kernels, kinds, root_shape)
+
+
+def _residual_kernels(residual: Formula, kinds: tuple[Kind, ...], root_shape: Shape) -> Kernels:
     def error(data: Sequence[Array], *elements: Manifold) -> Array:
         return np.ravel(residual(*(x.params for x in elements), *data))
 
