@@ -47,7 +47,7 @@ def kernel(monkeypatch, tmp_path):
     """The function that runs a formula as one kernel."""
 
     def load(code, device):
-        path, text = tmp_path / f"{hash(code)}.so", ON_CPU.format(kernel=code, threads=cuda._THREADS)
+        path, text = tmp_path / f"{hash(code)}.so", ON_CPU.format(kernel=code, threads=cuda.THREADS)
         subprocess.run(["c++", "-shared", "-fPIC", "-xc++", "-", "-o", path], input=text, text=True, check=True)
         return ctypes.CDLL(path).launch
 

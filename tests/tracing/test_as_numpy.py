@@ -221,6 +221,7 @@ def a_copy_or_a_view(x):
         (lambda x: assigned(2 * x, x > 0, x), "np.where"),
         (lambda x: assigned(x > 0, 0, 0.5), "astype"),
         (a_copy_or_a_view, "copy"),
+        (lambda x: setattr(2 * x, "shape", (3, 1)), "reshape"),
     ],
 )
 def test_a_change_that_cannot_be_traced_says_what_to_write(function, advice):

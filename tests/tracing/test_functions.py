@@ -134,6 +134,7 @@ CASES = {
         np.linalg.inv(np.array([[v[0], 1], [0, v[1]]])),
         np.maximum(np.asarray([v[0], v[1]], dtype=float), 0.5),
         np.diag([v[0], 2.0]),
+        np.std([v[0], v[1], 2.0]),
         np.exp(np.r_[v, 1.0, 0:2, M[0, 0]]),
         np.atleast_2d(v),
     ],

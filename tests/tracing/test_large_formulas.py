@@ -7,6 +7,7 @@ import pytest
 
 import hatvee as hv
 from hatvee import SE2, SE3
+from hatvee.groups.access import formulas_of
 from hatvee.runtime import Formula, finite_only, unrolling
 
 Chain = hv.Product(**{f"pose{k}": SE2 for k in range(16)})
@@ -29,14 +30,14 @@ def test_a_wide_sparse_result_comes_from_a_kernel(batch, dtype, rng):
     for place in Chain.slices.values():
         expected[..., place, place] = SE2.jr(tau[..., place])
     np.testing.assert_array_equal(Chain.jr(tau), expected, strict=True)
-    assert Chain._run.jr.program._halves[0]
+    assert formulas_of(Chain).jr.program.halves.front
 
 
 def test_a_wide_formula_keeps_its_rules_and_its_several_results(rng):
     formula = Formula(lambda tau: (Chain.jr(tau), 2 * tau), (Chain.dof,), rules=finite_only)
     tau = rng.normal(size=(3, Chain.dof))
     J, twice = formula(tau)
-    assert formula.program._halves[0] and np.array_equal(J, Chain.jr(tau)) and (twice == 2 * tau).all()
+    assert formula.program.halves.front and np.array_equal(J, Chain.jr(tau)) and (twice == 2 * tau).all()
     tau[2, 5] = np.nan
     with pytest.raises(hv.InputError, match=r"(?s)index 2.*finite"):
         formula(tau)
@@ -51,7 +52,7 @@ def test_the_front_of_a_dense_formula_is_compiled(rng):
     J, positive = compiled(X, Z, root)
     np.testing.assert_allclose(J, root @ Chain.jr_inv(X - Z), atol=1e-12)
     assert (positive == (Z.log().sum() > 0)).all()
-    assert len(program(compiled)._halves[1].nodes) < 20
+    assert len(program(compiled).halves.rest.nodes) < 20
 
 
 def test_the_front_takes_a_long_batch_in_pieces(rng):
@@ -62,7 +63,7 @@ def test_the_front_takes_a_long_batch_in_pieces(rng):
     result, peak = formula(tau), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     np.testing.assert_allclose(result[-3:], last, rtol=1e-12)
-    assert formula.program._halves[0] and peak < 6e6
+    assert formula.program.halves.front and peak < 6e6
 
 
 def test_a_long_line_of_small_nodes_is_compiled(rng):
@@ -84,7 +85,7 @@ def test_a_long_line_of_sines_is_not_compiled():
 
     compiled, x = hv.jit(swing), np.linspace(0, 1, 20)
     np.testing.assert_allclose(compiled(x), swing(x), rtol=1e-13)
-    assert not program(compiled).line and not program(compiled)._halves[0]
+    assert not program(compiled).line and not program(compiled).halves.front
 
 
 def test_dense_products_stay_with_blas(rng):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from hatvee.expr.graph import Graph
 from hatvee.expr.nodes import Node, as_node, symbol
 from hatvee.expr.shapes import Shape
+from hatvee.expr.tables import Table
 from hatvee.expr.traced import ARGUMENT, Traced
 from hatvee.expr.tracing import run_traced
 from hatvee.lazy import lazy
@@ -71,6 +72,10 @@ class Definition:
         result = self.graph.outputs[0].shape
         return trace(self.pullback, (result, result, *self.shapes)).graph
 
+    @lazy
+    def reads_table(self) -> bool:
+        return reads_table(self.graph)
+
     def call(self, args: Sequence[Node]) -> list[Node]:
         """A node for each output. The arguments may have batch axes."""
         ranks = tuple(map(len, self.shapes))
@@ -91,6 +96,14 @@ def _is_hatvees_own(function: object) -> bool:
         and function.__module__.startswith("hatvee.")
         and "<" not in function.__qualname__
     )
+
+
+def reads_table(graph: Graph) -> bool:
+    """Whether the graph, or one that it calls, holds a table, which may be large."""
+    for node in graph.nodes:
+        if isinstance(node.detail, Table) or (node.op == "call" and node.detail.definition.reads_table):
+            return True
+    return False
 
 
 def trace(function: Callable[..., Any], shapes: Sequence[Shape]) -> Trace:

@@ -69,7 +69,7 @@ def _reflected(function: np.ufunc) -> Callable[..., Any]:
 class Symbolic:
     """What nodes and traced arrays share: Python's operators and NumPy's protocols, which all lead to `dispatch`."""
 
-    __slots__ = ("shape",)
+    __slots__ = ()
     shape: Shape
 
     @property
@@ -138,7 +138,8 @@ class Symbolic:
     def __float__(self) -> NoReturn:
         raise TraceError(
             "a traced value is no Python number, and a NumPy array cannot hold it; use NumPy's functions (np.sin, "
-            "not math.sin), and build arrays with np.stack, or assign into np.zeros(shape, like=x) for a traced x"
+            "not math.sin), and build arrays with np.stack, or assign into np.zeros(shape, like=x) for a traced x, "
+            "or into np.array(a) in place of a.copy()"
         )
 
     def __index__(self) -> NoReturn:
@@ -181,7 +182,7 @@ class Symbolic:
 class Node(Symbolic):
     """The result of `op` on `args`. What else the operation needs, such as an index, is its `detail`."""
 
-    __slots__ = ("args", "detail", "op", "ranks", "tail")
+    __slots__ = ("args", "detail", "op", "ranks", "shape", "tail")
 
     def __init__(self, op: str, args: tuple[Node, ...], ranks: Shape, tail: Shape, detail: Any = None):
         self.op = op

@@ -33,6 +33,7 @@ from hatvee.expr.nodes import (
     literal,
     positions,
 )
+from hatvee.expr.shapes import Shape
 
 # Why an array cannot be changed
 ARGUMENT = "it is an argument, which the caller would not see change; write `x = x + y`, or `x = x.copy()` first"
@@ -80,16 +81,24 @@ def _in_place(function: np.ufunc) -> Callable[[Traced, object], Traced]:
 class Traced(Symbolic):
     """An array of known shape and unknown value, which records what is done to it."""
 
-    __slots__ = ("_exports", "_is_scalar", "_value", "_view", "dtype", "frozen")
+    __slots__ = ("_exports", "_is_scalar", "_shape", "_value", "_view", "dtype", "frozen")
 
     def __init__(self, node: Node, dtype: np.dtype = FLOAT, frozen: str = ""):
-        self.shape = node.shape
+        self._shape = node.shape
         self.dtype = dtype
         self.frozen = frozen  # why the array cannot be changed, if it cannot
         self._value: Node | None = node  # None once it is unknown whether a change has reached this array
         self._is_scalar = not node.shape
         self._view: _View | None = None
         self._exports: tuple[Callable[[], object], ...] = ()  # references to what `np.asarray` has made of it
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @shape.setter
+    def shape(self, shape: Shape) -> None:
+        raise TraceError("the shape of a traced array cannot be assigned to; write x = x.reshape(shape)")
 
     @property
     def node(self) -> Node:

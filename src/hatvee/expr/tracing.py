@@ -40,6 +40,7 @@ _MEANINGS = {
 }
 
 _CONSTRUCTORS = MAKERS | {np.array, np.diag, np.copy, np.zeros_like, np.ones_like, np.empty_like, np.full_like}
+_JOINERS = {np.concatenate, np.stack, np.hstack, np.vstack, np.column_stack, np.block}  # these take lists of arrays
 _LIBRARIES = ("hatvee", "numpy", "scipy")  # whose modules keep their NumPy
 
 
@@ -149,8 +150,11 @@ class _Function:
         function = self.__wrapped__
         if _holds_traced(args):
             options.pop("like", None)
-            if function in (np.array, np.asarray) and len(args) == 2:
-                return Traced.dispatch(function, args[0], dtype=args[1], **options)
+            first, *rest = args
+            if function in (np.array, np.asarray) and len(rest) == 1:
+                return Traced.dispatch(function, first, dtype=rest[0], **options)
+            if isinstance(first, list | tuple) and function not in _JOINERS and _holds_traced(first):
+                args = (Traced.dispatch(np.array, first), *rest)
             return Traced.dispatch(function, *args, **options)
         result = function(*args, **options)
         if function in _CONSTRUCTORS and type(result) is np.ndarray and result.dtype.kind == "f":

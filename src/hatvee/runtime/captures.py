@@ -13,11 +13,10 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from hatvee.expr.definition import Trace
+from hatvee.expr.definition import Trace, reads_table
 from hatvee.expr.dtypes import promotes
 from hatvee.expr.graph import Graph, repeat, signature
 from hatvee.expr.nodes import Captured, Node, literal, symbol, take
-from hatvee.expr.tables import Table
 from hatvee.expr.traced import Traced
 from hatvee.runtime.formulas import Formula
 
@@ -59,7 +58,7 @@ def lift(graph: Graph, transform: Transform, name: str) -> Lifted:
     outer = [node for node in graph.nodes if node.op == "input"]
     constants = [node for node in graph.nodes if node.op == "constant"]
     double = any(map(_needs_float64, graph.nodes))
-    find = _latest_with_tables if any(map(_has_table, graph.nodes)) else _latest
+    find = _latest_with_tables if reads_table(graph) else _latest
     latest = find((_structure(graph), transform, name, double))
 
     patterns = [_pattern(node) for node in constants]
@@ -112,10 +111,6 @@ def _needs_float64(node: Node) -> bool:
     if isinstance(node, Captured):
         return promotes(node.dtype)
     return node.op == "call" and node.detail.definition.double
-
-
-def _has_table(node: Node) -> bool:
-    return isinstance(node.detail, Table)
 
 
 def _pattern(constant: Node) -> bytes | None:

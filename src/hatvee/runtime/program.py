@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -42,6 +42,13 @@ def uncompiled() -> Iterator[None]:
         _may_compile.reset(token)
 
 
+class Halves(NamedTuple):
+    """A graph's compiled front, if it has one, and the rest, which takes the front's result as its last input."""
+
+    front: Program | None
+    rest: Graph
+
+
 class Program:
     """A graph, ready to run.
 
@@ -67,15 +74,19 @@ class Program:
             return self._run_uncompiled(arrays, batch, dtype)
         if self._stages:
             return self._run_stages(arrays, dtype)
-        count = math.prod(batch)
         if _is_grid(arrays, leads, batch) and self.line:
             views = [_view(array, batch, x.shape) for array, x in zip(arrays, inputs, strict=True)]
             return self._kernel(dtype).run_grid(views, batch)
+
+        count = math.prod(batch)
         rows = [_rows(array, lead, batch, x.shape) for array, lead, x in zip(arrays, leads, inputs, strict=True)]
-        results = self._kernel(dtype).run(rows, count) if self.line else self._run_arrays(rows, count, dtype)
-        if results is None or (len(batch) < 2 and self.line is not None):
-            return results
-        return [result.reshape(batch + result.shape[1:]) for result in results]
+        if self.line:
+            results = self._kernel(dtype).run(rows, count)
+            if len(batch) < 2:  # one element or a flat batch, as the kernel gives it
+                return results
+        else:
+            results = self._run_arrays(rows, count, dtype)
+        return None if results is None else [result.reshape(batch + result.shape[1:]) for result in results]
 
     def _run_uncompiled(self, arrays: Sequence[np.ndarray], batch: Shape, dtype: np.dtype) -> list[np.ndarray] | None:
         results = [np.empty(batch + y.shape, dtype) for y in self.graph.outputs]
@@ -104,21 +115,20 @@ class Program:
     # A graph that is too dense or too wide to unroll runs on whole arrays. Its front may still be compiled.
 
     @lazy
-    def _halves(self) -> tuple[Program | None, Graph]:
-        """The front, if there is one, and the rest, which takes the front's result as its last input."""
+    def halves(self) -> Halves:
         if (parts := cut(self.graph)) is None:
-            return None, self.graph
-        return Program(Graph(parts.inputs, parts.rest.inputs[-1:]), line=parts.line), parts.rest
+            return Halves(None, self.graph)
+        return Halves(Program(Graph(parts.inputs, parts.rest.inputs[-1:]), line=parts.line), parts.rest)
 
     @lazy
     def _piece(self) -> int:
         """How many elements to work on at once."""
-        rest = self._halves[1]
+        rest = self.halves.rest
         made = rest.inputs[len(self.graph.inputs) :] + rest.nodes + rest.outputs
         return max(_PIECE // max(1, *(node.size for node in made)), 1)
 
     def _run_arrays(self, rows: list[np.ndarray], count: int, dtype: np.dtype) -> list[np.ndarray] | None:
-        front, rest = self._halves
+        front, rest = self.halves
         inputs = self.graph.inputs
         results = [np.empty((count, *y.shape), dtype) for y in rest.outputs]
         for start in range(0, count, self._piece):
@@ -181,7 +191,7 @@ def _view(array: np.ndarray, batch: Shape, shape: Shape) -> np.ndarray:
 
 def _rows(array: np.ndarray, lead: Shape, batch: Shape, shape: Shape) -> np.ndarray:
     """One element or a flat batch of them, each contiguous. Copies only what has no such view."""
-    if lead and lead == batch or math.prod(lead) != 1:
+    if (lead and lead == batch) or math.prod(lead) != 1:
         if lead != batch:
             array = np.broadcast_to(array, batch + shape)
         array = array.reshape(math.prod(batch), *shape)

@@ -19,7 +19,7 @@ from hatvee.expr import Shape
 from hatvee.expr.scalars import Line, Scalar
 from hatvee.runtime.program import Program
 
-_THREADS = 128  # in a block
+THREADS = 128  # in a block
 _LONGEST = 25_000  # operations; compiling takes about 10 s there, and grows with their square
 
 _EXPRESSIONS = {
@@ -76,7 +76,7 @@ def run(program: Program, tensors: Sequence[Any], batch: Shape, outputs: int) ->
         rows = [tensor.resolve_neg().reshape(count, x.size) for tensor, x in zip(tensors, graph.inputs, strict=True)]
         words = [count, *(word for x in rows for word in (x.data_ptr(), *x.stride())), *(y.data_ptr() for y in results)]
         launch = _kernel(program, outputs, first.dtype, first.get_device())
-        launch(-(-count // _THREADS), (ctypes.c_int64 * len(words))(*words))
+        launch(-(-count // THREADS), (ctypes.c_int64 * len(words))(*words))
     return results
 
 
@@ -142,7 +142,7 @@ def load(code: str, device: int) -> Callable[[int, Any], None]:
         _checked(driver.cuCtxPushCurrent(context))  # this thread may be on another card, or on none yet
         try:
             _checked(
-                driver.cuLaunchKernel(kernel, blocks, 1, 1, _THREADS, 1, 1, 0, stream, ctypes.addressof(parameters), 0)
+                driver.cuLaunchKernel(kernel, blocks, 1, 1, THREADS, 1, 1, 0, stream, ctypes.addressof(parameters), 0)
             )
         finally:
             driver.cuCtxPopCurrent()
