@@ -14,6 +14,7 @@ from stored import samples
 
 import hatvee as hv
 from hatvee import storage
+from hatvee.storage import old_paths
 
 FOLDER = Path(__file__).parent
 STORED = {path.stem: pickle.loads(path.read_bytes()) for path in sorted(FOLDER.glob("version*.pickle"))}
@@ -90,3 +91,9 @@ def test_a_pickle_from_a_later_release_is_named(kind, version):
 
     with pytest.raises(hv.InputError, match=f"{kind}.*upgrade hatvee"):
         pickle.loads(pickle.dumps(Later()))
+
+
+def test_an_old_path_resolves_after_its_module_is_gone(monkeypatch):
+    monkeypatch.setitem(old_paths._OLD_NAMES, "hatvee.groups.gone", ["SE3"])
+    assert pickle.loads(b"chatvee.groups.gone\nSE3\n.") is hv.SE3
+    assert not hasattr(sys.modules.pop("hatvee.groups.gone"), "SE2")
