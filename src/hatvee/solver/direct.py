@@ -63,6 +63,9 @@ class DirectSolver:
                 return None
         return None
 
+    def times(self, v: np.ndarray) -> np.ndarray:
+        return self._H @ v
+
     def respond(self, force: np.ndarray) -> np.ndarray:
         return self._without_free_part(self._factor.solve(force))
 

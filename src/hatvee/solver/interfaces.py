@@ -55,6 +55,9 @@ class LinearSolver(Protocol):
         It may be rough, but it promises less than the `negligible` decrease only if the exact step does.
         """
 
+    def times(self, v: np.ndarray) -> np.ndarray:
+        """H v, in all coordinates, whether they are held or not."""
+
     def respond(self, force: np.ndarray) -> np.ndarray:
         """About what the last step would have been with this force in place of -g."""
 

@@ -37,10 +37,10 @@ def section(system: System, point: Point, direction: np.ndarray) -> Section:
     return Section(clear_slope, curvature)
 
 
-def step_by_qr(system: System, model: LinearModel) -> Step:
+def step_by_qr(system: System, model: LinearModel, movable: np.ndarray) -> Step:
     """The Gauss-Newton step of a small problem, without squaring the condition number."""
     size = len(model.diagonal)
-    moving = ~system.space.fixed & (model.diagonal > 0)
+    moving = movable & (model.diagonal > 0)
     scaling = np.diag(moving / np.sqrt(np.where(moving, model.diagonal, 1.0)))
     triangle = np.zeros((0, size + 1))  # the R of [J r] = QR, for the rows so far
     for rows in _weighted_rows(system, model.point):

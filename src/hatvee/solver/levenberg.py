@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hatvee.solver import stopping, trust_region
+from hatvee.solver.bounded import BoundedSolver
 from hatvee.solver.direct import DirectSolver
 from hatvee.solver.interfaces import LinearSolver, Step
 from hatvee.solver.line_search import Trial, search_along, try_step
@@ -43,6 +44,8 @@ class LevenbergMarquardt:
         self._tolerance = tolerance
         self._held = system.space.fixed
         self._solver = choose_linear_solver(system)
+        if system.space.boxes:
+            self._solver = BoundedSolver(self._solver, system.space)
         self._secants = Secants()
         self._settled = False
         self._refusal = ""  # the last that a residual's own code made of a step from this point

@@ -10,6 +10,7 @@ import numpy as np
 
 from hatvee.lazy import lazy
 from hatvee.solver import jacobian, stopping, trust_region
+from hatvee.solver.bounds import Box, is_blocked
 from hatvee.solver.interfaces import LinearModel, LinearSolver, Step
 from hatvee.solver.krylov import dot, lanczos, norm
 from hatvee.solver.line_search import Trial, try_step
@@ -98,7 +99,7 @@ class Neighbourhood:
             return None
         step = self._soft_step.step
         if len(step.delta) <= DENSE_LIMIT:  # then J itself can be factorised, which finds all such directions at once
-            step = jacobian.step_by_qr(self._system, self._model)
+            step = jacobian.step_by_qr(self._system, self._model, self._movable)
         length = 1.0
         while self._negligible < step.decrease(length) < math.inf:
             trial = self._try(length * step.delta)
@@ -129,7 +130,7 @@ class Neighbourhood:
         H leaves out the residuals' own curvature. That decides along free directions, and beside large residuals.
         """
         diagonal = self._model.diagonal
-        movable = ~self._system.space.fixed
+        movable = self._movable
         everywhere = len(diagonal) <= SMALL and bool((movable & (diagonal < 10 * self._cost)).any())
         flat = movable & (diagonal == 0)
         if not (everywhere or flat.any() or self._solver.free_direction(diagonal) is not None):
@@ -144,15 +145,17 @@ class Neighbourhood:
             return u * flat if free is None else u * flat + self._cost * free / scales
 
         start = restrict(np.random.default_rng(0).standard_normal(len(scales)))
-        nudge = self._try(NUDGE * scales * start / norm(start))
+        nudge = self._try(self._turned_inward(NUDGE * scales * start / norm(start)))
         if not self._is_notable(abs(nudge.gained), nudge.delta):  # a gauge, or variables that nothing observes
             return None
 
+        # Beside a bound, differences are taken about a centre that leaves them room.
+        reach = DIFFERENCE * scales * movable
+        centre = self._turned_inward(reach) + self._turned_inward(-reach)
+        at_centre = self._gradient_after(centre) if centre.any() else self._model.gradient
+
         def times_hessian(u: np.ndarray) -> np.ndarray | None:
-            point = self._try(DIFFERENCE * scales * u).point
-            if point is None:
-                return None
-            change = movable * scales * (jacobian.gradient(self._system, point) - self._model.gradient)
+            change = movable * scales * (self._gradient_after(centre + reach * u) - at_centre)
             return change / (DIFFERENCE * self._cost) if np.isfinite(change).all() else None
 
         spectrum = lanczos(times_hessian, start, restrict)
@@ -171,6 +174,25 @@ class Neighbourhood:
     @lazy
     def _magnitudes(self) -> np.ndarray:
         return self._system.space.magnitudes(self._point.values)
+
+    @lazy
+    def _room(self) -> Box:
+        return self._system.space.room(self._point.values)
+
+    @lazy
+    def _movable(self) -> np.ndarray:
+        """The coordinates that are neither fixed nor pressed against a bound."""
+        space = self._system.space
+        return ~(space.fixed | is_blocked(0.0, *self._room, self._model.gradient)) if space.boxes else ~space.fixed
+
+    def _turned_inward(self, delta: np.ndarray) -> np.ndarray:
+        """The step, reversed in each coordinate that it would take beyond a bound."""
+        return np.where(self._room.clip(delta) == delta, delta, -delta) if self._system.space.boxes else delta
+
+    def _gradient_after(self, delta: np.ndarray) -> np.ndarray:
+        """NaN where the cost has no value."""
+        point = self._try(delta).point
+        return np.full_like(delta, np.nan) if point is None else jacobian.gradient(self._system, point)
 
     def _scales(self) -> np.ndarray:
         """For each coordinate, the move that changes the residuals by their own size. It is at most its own size."""

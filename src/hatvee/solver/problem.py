@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from hatvee.errors import InputError
 from hatvee.groups import Array, Manifold
+from hatvee.solver.bounds import read_bounds
 from hatvee.solver.descent import Descent, descend
 from hatvee.solver.linearization import Linearization
 from hatvee.solver.priors import prior_residual
@@ -51,17 +52,42 @@ class Problem:
     @overload
     def variable(self, initial: M, name: str | None = None) -> Variable[M]: ...
     @overload
-    def variable(self, initial: Any, name: str | None = None, scalar: bool = False) -> Variable[Any]: ...
-    def variable(self, initial: Any, name: str | None = None, scalar: bool = False) -> Variable[Any]:
+    def variable(
+        self,
+        initial: Any,
+        name: str | None = None,
+        scalar: bool = False,
+        *,
+        lower: ArrayLike | None = None,
+        upper: ArrayLike | None = None,
+    ) -> Variable[Any]: ...
+    def variable(
+        self,
+        initial: Any,
+        name: str | None = None,
+        scalar: bool = False,
+        *,
+        lower: ArrayLike | None = None,
+        upper: ArrayLike | None = None,
+    ) -> Variable[Any]:
         """Declare variables by their starting values: elements of a manifold, plain vectors, or a number.
 
         An array's last axis is the vector and the rest is batch. With `scalar`, all its axes are batch.
+        Vectors and numbers may have `lower` and `upper` bounds, which broadcast to the start and clip it. No residual
+        is ever evaluated outside them.
+
+        >>> problem = hv.Problem()
+        >>> x = problem.variable([0.0, 0.0], lower=[-np.inf, -1.0], upper=1.0)
+        >>> term = problem.add(np.subtract, x, [3.0, -3.0])
+        >>> problem.solve()[x]
+        array([ 1., -1.])
         """
         name = f"variable {len(self._store.declared)}" if name is None else str(name)
         kind, params = read_value(initial, name, scalar)
         declaration = Declaration(name, kind, params.shape[:-1])
+        box = None if lower is None and upper is None else read_bounds(name, kind, declaration.shape, lower, upper)
         self._built = None
-        self._store.declare(declaration, params.reshape(-1, params.shape[-1]))
+        self._store.declare(declaration, params.reshape(-1, params.shape[-1]), box)
         return declaration.handle()
 
     def add(
@@ -197,7 +223,7 @@ class Problem:
     def _evaluate(self, start: Start | None) -> Point:
         """Raises if the cost is not finite there."""
         system = self._system()
-        point = system.evaluate(_starting_values(system.space, start))
+        point = system.evaluate(system.space.clipped(_starting_values(system.space, start)))
         if not math.isfinite(point.cost):
             raise system.fault(point)
         return point

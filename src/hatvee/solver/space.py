@@ -13,6 +13,8 @@ from hatvee.groups import Array, Manifold, Rn
 from hatvee.groups.access import formula_on, formulas_of
 from hatvee.lazy import lazy
 from hatvee.runtime import Formula
+from hatvee.solver import bounds
+from hatvee.solver.bounds import Box
 from hatvee.solver.variables import Declaration, Placed, Variable, places_of
 from hatvee.sparse import Pattern
 
@@ -37,8 +39,13 @@ class Space:
         start: Values,
         fixed: Mapping[type[Manifold], np.ndarray],
         retractions: Mapping[type[Manifold], Retraction],
+        boxes: Mapping[type[Manifold], Box] | None = None,
     ):
-        """`fixed` has a mask (count, dof) of coordinates for each manifold. Only that may change later."""
+        """`fixed` has a mask (count, dof) of coordinates for each manifold. Only that may change later.
+
+        `boxes` has the bounds (count, dof) of those spaces of vectors in which any variable has one.
+        """
+        self.boxes = boxes or {}
         self.declared = declared
         self.start = start
         self.blocks: dict[type[Manifold], np.ndarray] = {}  # of each variable, or -1
@@ -118,21 +125,45 @@ class Space:
         return start
 
     def plus(self, values: Values, step: np.ndarray) -> Values:
-        """X ⊕ δ for every block."""
+        """X ⊕ δ for every block, cut off at the bounds."""
         moved = dict(values)
         for M, (places, tangents) in self._moving.items():
             if not len(places):
                 continue
-            retract = _compiled(M, self._retractions[M]) if M in self._retractions else formulas_of(M).plus_right
             delta = step[tangents].reshape(-1, M.dof)
             if len(places) == len(values[M]):
-                moved[M] = retract.call(values[M], delta)
+                moved[M] = self._retract(M, values[M], slice(None), delta)
                 continue
             contiguous = places[-1] - places[0] < len(places)
             rows = slice(places[0], places[-1] + 1) if contiguous else places
             moved[M] = values[M].copy()
-            moved[M][rows] = retract.call(values[M][rows], delta)
+            moved[M][rows] = self._retract(M, values[M], rows, delta)
         return moved
+
+    def _retract(
+        self, M: type[Manifold], params: np.ndarray, rows: slice | np.ndarray, delta: np.ndarray
+    ) -> np.ndarray:
+        """Every trial point is made here, so none lies outside the bounds."""
+        box = self.boxes[M].picked(rows) if M in self.boxes else None
+        if M in self._retractions:
+            reached = _compiled(M, self._retractions[M]).call(params[rows], delta)
+            return box.clip(reached) if box else reached
+        if box:
+            return bounds.moved(params[rows], delta, *box)
+        return formulas_of(M).plus_right.call(params[rows], delta)
+
+    def clipped(self, values: Values) -> Values:
+        """The nearest values within the bounds."""
+        return values | {M: box.clip(values[M]) for M, box in self.boxes.items()}
+
+    def room(self, values: Values) -> Box:
+        """The bounds of a step from these values."""
+        room = Box.unlimited(self.fixed.shape)
+        for M, box in self.boxes.items():
+            places, tangents = self._moving[M]
+            room.lower[tangents] = (box.lower - values[M])[places].ravel()
+            room.upper[tangents] = (box.upper - values[M])[places].ravel()
+        return room
 
     def magnitudes(self, values: Values) -> np.ndarray:
         """For each coordinate of a step, the size of the numbers that it is added to."""

@@ -14,6 +14,7 @@ import numpy as np
 from hatvee.errors import InputError
 from hatvee.expr import Shape
 from hatvee.groups import Manifold
+from hatvee.solver.bounds import Box
 from hatvee.solver.kernels import Kernels, RecordedFunction, residual_kernels
 from hatvee.solver.rows import Rows
 from hatvee.solver.space import Retraction, Space
@@ -61,9 +62,12 @@ class VariableTable:
         self._dof = manifold.dof
         self._start = Column((manifold.param_size,))
         self._fixed = Column((manifold.dof,))
+        self._bounded: list[tuple[slice, Box]] = []
 
-    def append(self, start: np.ndarray) -> None:
+    def append(self, start: np.ndarray, box: Box | None = None) -> None:
         rows = slice(self.count, self.count + len(start))
+        if box is not None:
+            self._bounded.append((rows, box))
         self._start.put(rows, start)
         self._fixed.put(rows, np.zeros((len(start), self._dof), bool))
         self.count = rows.stop
@@ -77,6 +81,16 @@ class VariableTable:
     def fixed(self) -> np.ndarray:
         """The mask of fixed coordinates, (count, dof). Write to it to fix more."""
         return self._fixed.take(slice(self.count))
+
+    def box(self) -> Box | None:
+        """The bounds, (count, dof). None if no variable has any."""
+        if not self._bounded:
+            return None
+        whole = Box.unlimited((self.count, self._dof))
+        for rows, box in self._bounded:
+            whole.lower[rows] = box.lower
+            whole.upper[rows] = box.upper
+        return whole
 
 
 class RowForm(NamedTuple):
@@ -181,14 +195,14 @@ class Store:
         self._table_of_term: dict[Term, RowTable] = {}
         self._table_of_form: dict[Hashable, RowTable] = {}
 
-    def declare(self, declaration: Declaration, start: np.ndarray) -> None:
+    def declare(self, declaration: Declaration, start: np.ndarray, box: Box | None = None) -> None:
         """`start` holds the variables' `params`, (count, P)."""
         manifold = declaration.kind.manifold
         if manifold not in self.variables:
             self.variables[manifold] = VariableTable(manifold)
         table = self.variables[manifold]
         first = table.count
-        table.append(start)
+        table.append(start, box)
         self.declared[declaration.key] = Placed(declaration, first)
 
     def places(self, variable: Variable) -> np.ndarray:
@@ -220,7 +234,8 @@ class Store:
         """The variables as they stand."""
         start = {manifold: table.start for manifold, table in self.variables.items()}
         fixed = {manifold: table.fixed for manifold, table in self.variables.items()}
-        return Space(self.declared.copy(), start, fixed, retractions)
+        boxes = {manifold: box for manifold, table in self.variables.items() if (box := table.box())}
+        return Space(self.declared.copy(), start, fixed, retractions, boxes)
 
     def __getstate__(self) -> dict[str, Any]:
         """A form's key holds formulas by their identity, so it is found again after the copy."""
