@@ -62,10 +62,14 @@ def kernel(monkeypatch, tmp_path):
     return run
 
 
+users_product = hv.jit(lambda a, b: a * b)
+
+
 def every_operation(a, b):
     binary = [a + b, a - b, a * b, a / b, abs(a) ** b, 2.5**a, np.arctan2(a, b), np.arctan2(-1.0, a), a * np.inf]
     unary = [f(a) for f in (np.negative, np.floor, np.sin, np.cos, np.tanh, np.exp, np.expm1)]
-    positive = [f(abs(a)) for f in (np.sqrt, np.log, np.log1p)]
+    positive = [f(abs(a)) for f in (np.sqrt, np.log, np.log1p, np.log2, np.log10)]
+    binary += [np.fmod(a, b), users_product(a, b)]
     tests = [a < b, a <= b, a == b, a != b, (a < 0) & (b < 0), (a < 0) | (b < 0), ~(a < 0) & (b < 1)]
     return np.stack([*binary, *unary, *positive, *(np.where(test, a, np.nan) for test in tests), -0.1])
 
@@ -74,7 +78,7 @@ def every_operation(a, b):
 def test_every_operation_of_a_kernel(kernel, dtype, rng):
     formula, (a, b) = Formula(every_operation, (), ()), rng.normal(size=(2, 300)).astype(dtype)
     b[:10] = a[:10]
-    assert {scalar.op for scalar in formula.program.line.operations} == ELEMENTWISE | {"input"}
+    assert {scalar.op for scalar in formula.program.line.operations} == ELEMENTWISE | {"input", "rounded_multiply"}
     (found,) = kernel(formula, tensor(a), tensor(b))
     assert found.dtype == dtype
     assert_allclose(found, [every_operation(*pair) for pair in zip(a, b, strict=True)], rtol=8 * np.finfo(dtype).eps)

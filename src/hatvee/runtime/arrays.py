@@ -88,7 +88,8 @@ class Arrays:
         if table.knots is None:
             index = tuple(self.whole(places[..., axis]) for axis in range(table.axes))
         else:
-            index = (self.xp.searchsorted(self.constant(table.knots), places, side="right"),)
+            counts = self.xp.searchsorted(self.constant(table.knots), places.ravel(), side="right")
+            index = (counts.reshape(places.shape),)
         return self.xp.asarray(values[index], dtype=self.dtype)
 
     def _step(self, node: Node, *args: Any) -> Any:

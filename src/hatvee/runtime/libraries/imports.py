@@ -38,8 +38,9 @@ class _Watcher:
 
             def load_and_act(module: ModuleType) -> None:
                 load(module)
-                self.waiting = False
-                self.action()
+                if module.__name__ == self.name:  # a loader may serve other modules too
+                    self.waiting = False
+                    self.action()
 
             loader.exec_module = load_and_act
         return spec
