@@ -16,6 +16,7 @@ from hatvee.expr.inputs import numpy_array, tensor_library
 from hatvee.expr.traced import ELEMENT
 from hatvee.groups import Manifold
 from hatvee.groups.access import raw_params
+from hatvee.groups.manifold import ManifoldType
 from hatvee.runtime import as_array
 from hatvee.runtime.conversion import FLOAT32, FLOAT64
 
@@ -75,18 +76,16 @@ def is_tuple(kind: object) -> bool:
 def flatten(value: Any, arrays: list[Any]) -> Layout:
     """The value's layout. Its arrays are added to `arrays`."""
     kind = type(value)
-    if kind is np.ndarray:
-        dtype = value.dtype
-        if dtype is FLOAT64 or dtype is FLOAT32:
-            arrays.append(value)
-            return ARRAY, value.shape
-    elif kind is float or kind is np.float64 or (kind is int and abs(value) <= _LARGEST_EXACT):
+    if kind is np.ndarray and ((dtype := value.dtype) is FLOAT64 or dtype is FLOAT32):
         arrays.append(value)
-        return ARRAY, ()
-    if isinstance(value, Manifold):
+        return ARRAY, value.shape
+    if isinstance(kind, ManifoldType):  # quicker than asking the value
         data = raw_params(value)
         arrays.append(data)
-        return kind, (kind.param_size,) if type(data) is bytes else tuple(data.shape)
+        return kind, (value.param_size,) if type(data) is bytes else tuple(data.shape)
+    if kind is float or kind is np.float64 or (kind is int and abs(value) <= _LARGEST_EXACT):
+        arrays.append(value)
+        return ARRAY, ()
     if kind is str or kind is bool or value is None or isinstance(value, Unchanging):
         return STATIC, value
     if isinstance(value, tuple) and (kind is not tuple or not all(isinstance(x, int | float) for x in value)):
