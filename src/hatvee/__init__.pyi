@@ -17,7 +17,7 @@ from .motion import (
     preintegrate,
 )
 from .posegraph import Certificate, PoseGraph, PoseGraphResult
-from .solver import Cauchy, GemanMcClure, Graduated, Huber, Problem, Solution, Term, Variable
+from .solver import Cauchy, GemanMcClure, Graduated, Huber, Outcome, Problem, Solution, Term, Variable
 from .solver.minimize import Minimum, minimize
 from .uncertainty import Gaussian, Innovation, mean, predict, propagate, update
 
@@ -40,6 +40,7 @@ __all__ = [
     "Manifold",
     "Matrix",
     "Minimum",
+    "Outcome",
     "PoseErrors",
     "PoseGraph",
     "PoseGraphResult",

@@ -3,6 +3,7 @@
 from hatvee.solver.linear_rows import LinearRows
 from hatvee.solver.linearization import Linearization
 from hatvee.solver.losses import Cauchy, GemanMcClure, Graduated, Huber, chi_square_quantile
+from hatvee.solver.outcomes import Outcome
 from hatvee.solver.problem import Problem
 from hatvee.solver.solution import Solution
 from hatvee.solver.terms import Term
@@ -15,6 +16,7 @@ __all__ = [
     "Huber",
     "LinearRows",
     "Linearization",
+    "Outcome",
     "Problem",
     "Solution",
     "Term",

@@ -1,54 +1,91 @@
-"""A whole solve: the method for a system, run until its verdict, the limit of iterations or the callback ends it."""
+"""A whole solve. Each independent part runs until its verdict, the limit of iterations or the callback ends it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
-from hatvee.solver.graduated import Graduation
-from hatvee.solver.levenberg import LevenbergMarquardt
+from hatvee.lazy import lazy
+from hatvee.solver import lockstep
+from hatvee.solver.alone import Alone
+from hatvee.solver.lockstep import Lockstep
+from hatvee.solver.outcomes import Ledger, Outcomes
+from hatvee.solver.space import Values
 from hatvee.solver.stopping import Verdict
 from hatvee.solver.system import Point, System
 
 RUNNING = Verdict(False, "the solve is still running")
+STRETCH = 128  # iterations that the parts take at once, unless a callback watches
 
 
-class Descent(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Descent:
     """How far a solve has come."""
 
-    point: Point
-    history: list[float]  # the cost at the start and after each iteration
+    system: System
+    values: Values
+    history: np.ndarray  # the cost at the start and after each iteration
     verdict: Verdict
+    outcomes: Outcomes
+    failures: dict[int, Verdict]  # of the parts that stopped for a reason of their own
+
+    @lazy
+    def point(self) -> Point:
+        return self.system.evaluate(self.values)
 
 
 def descend(
     system: System,
-    start: Point,
+    start: Values,
     max_iterations: int,
     tolerance: float,
     callback: Callable[[Descent], object] | None = None,
 ) -> Descent:
-    """Minimise the cost from a start where it is finite. `callback` stops the solve by returning True."""
-    point = start
-    history = [start.cost]
+    """Minimise the cost. This raises if it is not finite at the start. `callback` stops it by returning True."""
+    ledger = Ledger(system, start, tolerance)
     out_of_iterations = Verdict(False, f"the iterations reached their limit, max_iterations={max_iterations}")
     if not max_iterations:
-        return Descent(point, history, out_of_iterations)
-    method = Graduation if any(rows.bounds is not None for rows in system.rows) else LevenbergMarquardt
-    for reached, verdict in method(system, start, tolerance):
-        answer = None
-        if reached is not point:
-            point = reached
-            history.append(point.cost)
-            answer = callback and callback(Descent(point, history, verdict or RUNNING))
-        if verdict:
-            return Descent(point, history, verdict)
-        if answer is True or answer is np.True_:
-            return Descent(
-                point, history, Verdict(False, f"the callback stopped the solve at iteration {len(history) - 1}")
-            )
-        if len(history) > max_iterations:
-            break
-    return Descent(point, history, out_of_iterations)
+        ledger.cost[:] = ledger.start_cost[:] = system.costs_by_part(ledger.evaluate_start())[:-1]
+        return _so_far(ledger, out_of_iterations)
+
+    together, others = _share_out(ledger)
+    alone = Alone(ledger)
+    alone.admit(others)
+    limit = 0
+    while limit < max_iterations and ledger.running.any():
+        limit = min(limit + (1 if callback else STRETCH), max_iterations)
+        for method in together:
+            alone.admit(method.advance(limit))
+        alone.advance(limit)
+        if callback and ledger.iterations.max() == limit:
+            answer = callback(_so_far(ledger, RUNNING, copy=True))
+            if answer is True or answer is np.True_:
+                return _so_far(ledger, Verdict(False, f"the callback stopped the solve at iteration {limit}"))
+    return _so_far(ledger, out_of_iterations)
+
+
+def _share_out(ledger: Ledger) -> tuple[list[Lockstep], np.ndarray]:
+    """The methods that advance several parts together, and the parts that none of them takes."""
+    partition = ledger.system.partition
+    methods = []
+    parts = ledger.parts
+    if len(parts) >= lockstep.FEWEST:
+        suited = partition.sizes <= lockstep.LARGEST
+        for rows, members in zip(ledger.system.rows, partition.rows, strict=True):
+            if rows.bounds is not None:
+                suited &= members.counts == 0
+        if suited[parts].sum() >= lockstep.FEWEST:
+            methods.append(Lockstep(ledger, parts[suited[parts]]))
+            parts = parts[~suited[parts]]
+    return methods, parts
+
+
+def _so_far(ledger: Ledger, unfinished: Verdict, copy: bool = False) -> Descent:
+    """With `copy`, the result does not change as the solve goes on."""
+    values = {M: params.copy() for M, params in ledger.values.items()} if copy else ledger.values
+    of_block = ledger.system.partition.of_block
+    outcomes = Outcomes(of_block, ledger.converged.copy(), ledger.cost.copy(), ledger.iterations.copy())
+    failures = {part: verdict for part, verdict in ledger.verdicts.items() if not verdict.converged}
+    return Descent(ledger.system, values, ledger.history(), ledger.verdict(unfinished), outcomes, failures)

@@ -36,11 +36,14 @@ def choose_linear_solver(system: System) -> LinearSolver:
 class LevenbergMarquardt:
     """One solve. Its verdict rests on the undamped step from its last point, with which a new solve would begin."""
 
-    def __init__(self, system: System, start: Point, tolerance: float, damping: float = 0.0):
+    def __init__(
+        self, system: System, start: Point, tolerance: float, damping: float = 0.0, start_cost: float | None = None
+    ):
+        """If another method has begun the solve, `start_cost` is the cost from which that set out."""
         self.point = start
         self.damping = damping
         self.system = system
-        self._start = start
+        self._start_cost = start.cost if start_cost is None else start_cost
         self._tolerance = tolerance
         self._held = system.space.fixed
         self._solver = choose_linear_solver(system)
@@ -64,7 +67,7 @@ class LevenbergMarquardt:
 
     def _iterate(self) -> Verdict | None:
         """Move to a lower point, or say why the solve is over."""
-        if stopping.is_exact_fit(self.point.cost, self._start.cost):
+        if stopping.is_exact_fit(self.point.cost, self._start_cost):
             return self._exact_fit()
 
         # While damped steps are worth something, keep to them.
@@ -151,13 +154,12 @@ class LevenbergMarquardt:
     def _test_convergence(self, step: Step, trial: Trial) -> Verdict | None:
         promised = step.decrease()
         if stopping.within_tolerance(promised, trial.gained, self.point.cost, self._tolerance):
-            return Verdict(True, f"{self._promise(step)}, within the tolerance {self._tolerance:g}")
+            return stopping.tolerance_verdict(promised, self.point.cost, self._tolerance)
         if trial.gained >= promised / 2:  # spares most iterations the estimate of the rounding error
             return None
         error = self._neighbourhood().rounding_error(step.delta)
         if stopping.within_rounding(promised, trial.gained, error):
-            reason = f"a Gauss-Newton step promised {promised:.2g}, within the cost's rounding error {error:.2g}"
-            return Verdict(True, reason)
+            return stopping.rounding_verdict(promised, error)
         return None
 
     def _judge_standstill(self) -> Verdict | None:
@@ -168,11 +170,10 @@ class LevenbergMarquardt:
         if self._neighbourhood().has_slope(step):
             refusal = f"; a trial step was refused: {self._refusal}" if self._refusal else ""
             return self._stalled(
-                f"no step lowers the cost, though {self._promise(step)}, "
+                f"no step lowers the cost, though {stopping.promise(step.decrease(), self.point.cost)}, "
                 f"above the tolerance {self._tolerance:g}{refusal}"
             )
-        reason = f"no step lowers the cost, and it has no slope within the tolerance {self._tolerance:g}"
-        return self._confirm(Verdict(True, reason), step, None)
+        return self._confirm(stopping.standstill_verdict(self._tolerance), step, None)
 
     def _confirm(self, verdict: Verdict, step: Step, last: Trial | None) -> Verdict | None:
         """Look where H is blind before the verdict stands. None if the solve goes on from a lower point."""
@@ -193,19 +194,17 @@ class LevenbergMarquardt:
         return verdict
 
     def _take_last_step(self, step: Step, trial: Trial) -> None:
-        """A step within the tolerance still gains digits. But a start at the optimum stays there."""
-        least = EPSILON + (self._tolerance**1.5 if self.point is self._start else 0.0)
-        if trial.gained > 0 and least < self._fraction(step.decrease()) <= self._tolerance:
+        cost = self.point.cost
+        if stopping.is_worth_last_step(step.decrease(), trial.gained, cost, self._tolerance, cost == self._start_cost):
             self.point = self._improve_by_secants(step, trial).point or self.point
 
     def _stalled(self, cause: str) -> Verdict:
-        if stopping.is_exact_fit(self.point.cost, self._start.cost, stopping.NEARLY_ZERO_COST):
+        if stopping.is_exact_fit(self.point.cost, self._start_cost, stopping.NEARLY_ZERO_COST):
             return self._exact_fit()
         return Verdict(False, f"stalled: {cause}")
 
     def _exact_fit(self) -> Verdict:
-        reason = f"the residuals vanish: the cost went from {self._start.cost:.2g} to {self.point.cost:.2g}"
-        return Verdict(True, reason)
+        return stopping.exact_fit_verdict(self.point.cost, self._start_cost)
 
     def _neighbourhood(self) -> Neighbourhood:
         return Neighbourhood(self.system, self._solver, self._model, self._tolerance)
@@ -215,6 +214,3 @@ class LevenbergMarquardt:
 
     def _fraction(self, decrease: float) -> float:
         return abs(decrease / (self.point.cost or 1.0))
-
-    def _promise(self, step: Step) -> str:
-        return f"a Gauss-Newton step promised {self._fraction(step.decrease()):.2g} of the cost"

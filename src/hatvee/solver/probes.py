@@ -14,13 +14,12 @@ from hatvee.solver.bounds import Box, is_blocked
 from hatvee.solver.interfaces import LinearModel, LinearSolver, Step
 from hatvee.solver.krylov import dot, lanczos, norm
 from hatvee.solver.line_search import Trial, try_step
+from hatvee.solver.stopping import Mask, Numbers
 from hatvee.solver.system import System
 from hatvee.sparse import DENSE_LIMIT
 
 SOFTEST = 1e-22  # the least curvature that J resolves along a direction, as a fraction of that of diag H
-SMALL = 12  # a problem of up to so many coordinates is searched more widely
-IDLE = 1e-6  # a variable has no effect if doubling it changes the residuals by less than this fraction of the cost
-# Lengths, in the units of `Neighbourhood._scales`:
+# Lengths, in the units of `probe_scales`:
 DIFFERENCE = 1e-5  # for a difference of gradients
 NUDGE = 0.03  # to see whether the cost changes along a free direction
 ESCAPES = 1e-3 * 4.0 ** np.arange(10)  # to leave a saddle
@@ -29,6 +28,20 @@ BOWL = 1e-3  # above this the point is plainly a minimum,
 SADDLE = -1e-6  # and below this plainly not
 # Fractions of a variable's magnitude, to leave a plateau. They take it ever nearer to 0.
 RETREATS = np.concatenate([2.0 ** np.arange(-5, 0), 1 - 2.0 ** -np.arange(2, 24)])
+BACKSTEPS = 4.0 ** -np.arange(1, 27)  # fractions of a failed step, at which the slope behind it is measured
+
+
+def probe_scales(diagonal: np.ndarray, magnitudes: np.ndarray, cost: Numbers) -> np.ndarray:
+    """For each coordinate, the move that changes the residuals by their own size. It is at most its own size."""
+    return np.where(diagonal > 0, np.minimum(np.sqrt(cost / diagonal), trust_region.sizes(magnitudes)), 1.0)
+
+
+def is_straight(longer: Numbers, shorter: Numbers) -> Mask:
+    """Whether the slopes over two stretches agree.
+
+    Each is a multiple of the model's. Rounding that flips many residuals makes a steeper one.
+    """
+    return (np.abs(longer - shorter) < 0.1 * np.abs(shorter)) & (shorter < 2)
 
 
 class _SoftStep(NamedTuple):
@@ -60,10 +73,9 @@ class Neighbourhood:
         At a minimum it is not. There it curves at once, or rounding makes it flat or ragged.
         """
         shortest = self._least_change(step.delta) / (2 * step.slope)
-        lengths = [4.0**-k for k in range(1, 27) if 4.0**-k >= shortest]
-        # Each slope is a multiple of the model's. Rounding that flips many residuals makes a steeper one.
+        lengths = BACKSTEPS[shortest <= BACKSTEPS]
         slopes = (-self._try(-length * step.delta).gained / (2 * length * step.slope) for length in lengths)
-        return any(abs(longer - shorter) < 0.1 * abs(shorter) and shorter < 2 for longer, shorter in pairwise(slopes))
+        return any(is_straight(longer, shorter) for longer, shorter in pairwise(slopes))
 
     def hidden_decrease(self) -> float:
         """What the soft rows clearly promise along a direction that rounding has erased from H. It is 0 if nothing.
@@ -111,10 +123,10 @@ class Neighbourhood:
     def _leave_plateau(self) -> Trial | None:
         """A lower point, for a small problem with a variable that has lost its effect, as a huge rate of decay has."""
         diagonal = self._model.diagonal
-        if len(diagonal) > SMALL:
+        if len(diagonal) > stopping.SMALL:
             return None
         magnitudes = self._magnitudes
-        idle = ~self._system.space.fixed & (magnitudes > 0) & (diagonal * magnitudes**2 < IDLE * self._cost)
+        idle = ~self._system.space.fixed & stopping.is_idle(diagonal, magnitudes, self._cost)
         trials = (
             self._try(sign * fraction * direction)
             for direction in np.diag(magnitudes)[idle]
@@ -131,7 +143,7 @@ class Neighbourhood:
         """
         diagonal = self._model.diagonal
         movable = self._movable
-        everywhere = len(diagonal) <= SMALL and bool((movable & (diagonal < 10 * self._cost)).any())
+        everywhere = len(diagonal) <= stopping.SMALL and bool((movable & stopping.is_soft(diagonal, self._cost)).any())
         flat = movable & (diagonal == 0)
         if not (everywhere or flat.any() or self._solver.free_direction(diagonal) is not None):
             return None
@@ -195,10 +207,7 @@ class Neighbourhood:
         return np.full_like(delta, np.nan) if point is None else jacobian.gradient(self._system, point)
 
     def _scales(self) -> np.ndarray:
-        """For each coordinate, the move that changes the residuals by their own size. It is at most its own size."""
-        diagonal = self._model.diagonal
-        sizes = trust_region.sizes(self._magnitudes)
-        return np.where(diagonal > 0, np.minimum(np.sqrt(self._cost / diagonal), sizes), 1.0)
+        return probe_scales(self._model.diagonal, self._magnitudes, self._cost)
 
     def _lowest_along(self, direction: np.ndarray) -> Trial | None:
         """The best of ever longer steps, forwards or else backwards, until the cost rises. None if none gains."""
@@ -221,7 +230,7 @@ class Neighbourhood:
 
     def _least_change(self, delta: np.ndarray) -> float:
         """The least change of the cost that counts after this step."""
-        return self._negligible + 10 * self.rounding_error(delta)
+        return self._negligible + stopping.BLUR * self.rounding_error(delta)
 
     def _try(self, delta: np.ndarray) -> Trial:
         return try_step(self._system, self._point, delta)

@@ -165,6 +165,7 @@ class Problem:
     ) -> Solution:
         """Minimise the cost, until a Gauss-Newton step promises less than `tolerance` times the cost.
 
+        Parts that no row joins are solved independently, and `Solution.outcome` tells how each has ended.
         `initial` replaces starting values: an earlier solution, or values by handle. `callback` gets the
         solution so far after each iteration, and stops the solve by returning True.
         """
@@ -175,12 +176,12 @@ class Problem:
         if not (callback is None or callable(callback)):
             raise InputError(f"the callback is {callback!r:.80}; it must be a function")
         system = self._system()
-        point = self._evaluate(initial)
+        start = system.space.clipped(_starting_values(system.space, initial))
 
         def report(so_far: Descent) -> object:
-            return callback and callback(Solution(system, *so_far))
+            return callback and callback(Solution(so_far))
 
-        return Solution(system, *descend(system, point, max_iterations, tolerance, callback and report))
+        return Solution(descend(system, start, max_iterations, tolerance, callback and report))
 
     def cost(self, at: Start | None = None) -> float:
         """The cost at the starting values, or `at` others, which are given as for `solve`."""

@@ -95,8 +95,16 @@ class Rows:
 
     def chosen(self, mask: np.ndarray) -> Rows:
         """Only the rows of this mask."""
-        rows = np.flatnonzero(mask)
-        return replace(self._picked(rows, len(rows)), origin=rows)
+        return self.at(np.flatnonzero(mask))
+
+    def at(self, rows: np.ndarray) -> Rows:
+        """Only the rows with these numbers."""
+        return replace(self._picked(rows, len(rows)), origin=rows if self.origin is None else self.origin[rows])
+
+    def renumbered(self, kept: dict[type[Manifold], np.ndarray]) -> Rows:
+        """The same rows in a space that has only the variables at the `kept` places, which are in rising order."""
+        pairs = zip(self.manifolds, self.places, strict=True)
+        return replace(self, places=[np.asarray(kept[M].searchsorted(places)) for M, places in pairs])
 
     def _picked(self, rows: np.ndarray | slice, count: int) -> Rows:
         def pick(array: np.ndarray, item_shape: Shape) -> np.ndarray:
@@ -109,6 +117,7 @@ class Rows:
             places=[pick(places, ()) for places in self.places],
             data=list(map(pick, self.data, data_shapes)),
             bounds=None if self.bounds is None else self.bounds[rows],
+            weights=None if self.weights is None else self.weights[rows],
         )
 
     def label(self, row: int) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -11,12 +10,13 @@ from hatvee import storage
 from hatvee.errors import InputError
 from hatvee.groups.manifold import describe, described
 from hatvee.lazy import lazy
+from hatvee.solver.descent import Descent
 from hatvee.solver.linear_rows import LinearRows
 from hatvee.solver.linearization import Linearization, TermIndex
+from hatvee.solver.outcomes import Outcome, Outcomes
 from hatvee.solver.rows import Residuals
 from hatvee.solver.space import Space
-from hatvee.solver.stopping import Verdict
-from hatvee.solver.system import Point, System
+from hatvee.solver.system import Point
 from hatvee.solver.terms import Term
 from hatvee.solver.variables import Declaration, Placed, T, Variable
 from hatvee.storage import version1
@@ -39,26 +39,26 @@ class Solution:
     cost: float
     """The sum over all rows of eᵀWe, or of its loss."""
     converged: bool
-    """Whether a stopping test showed a minimum."""
+    """Whether a stopping test showed a minimum, for each of the problem's independent parts."""
     reason: str
     """Why the solve stopped, with the number and the threshold."""
     iterations: int
-    """The number of steps that were taken."""
+    """The number of steps that were taken, by the part that took most."""
     history: np.ndarray
     """The cost at the start and after each iteration."""
 
-    def __init__(self, system: System, point: Point, history: Sequence[float], verdict: Verdict):
-        self.cost = point.cost
-        self.converged = verdict.converged
-        self.reason = verdict.reason
-        self.history = np.array(history)
-        self.iterations = len(history) - 1
+    def __init__(self, descent: Descent):
+        system = descent.system
+        self.cost = float(descent.history[-1])
+        self.converged = descent.verdict.converged
+        self.reason = descent.verdict.reason
+        self.history = descent.history
+        self.iterations = len(descent.history) - 1
         self._space = system.space
-        self._values = point.values
-        self._weights = point.weights
+        self._values = descent.values
+        self._outcomes = descent.outcomes
         self._terms = TermIndex(rows.terms for rows in system.rows)
-        self._system = system  # this and the point serve only to compute what is lazy below
-        self._point = point
+        self._system = system  # it serves only to compute what is lazy below
 
     @overload
     def __getitem__(self, variable: Variable[T]) -> T: ...
@@ -77,6 +77,19 @@ class Solution:
     def __contains__(self, variable: Variable) -> bool:
         declared = self._space.declared
         return isinstance(variable, Variable) and all(own.key in declared for own in variable.declarations)
+
+    def outcome(self, variable: Variable) -> Outcome:
+        """The `converged`, `cost` and `iterations` of the independent part that holds each of these variables.
+
+        A variable that is wholly fixed, or that has no row, has converged at cost 0.
+
+        >>> problem = hv.Problem()
+        >>> x = problem.variable([[1.0], [1e6]])
+        >>> term = problem.add(lambda x: x * x - 1, x)
+        >>> problem.solve(max_iterations=5).outcome(x).converged
+        array([ True, False])
+        """
+        return self._outcomes.of(self._space.blocks_of(variable))
 
     def residuals(self, term: Term, whitened: bool = False) -> np.ndarray:
         """A term's residuals e as its function returns them, or if `whitened` as Re, where RᵀR = W."""
@@ -127,6 +140,14 @@ class Solution:
         return f"<solution of cost {self.cost:.7g}, {outcome} at iteration {self.iterations}: {self.reason}>"
 
     @lazy
+    def _point(self) -> Point:
+        return self._system.evaluate(self._values)
+
+    @lazy
+    def _weights(self) -> list[np.ndarray | None]:
+        return self._point.weights
+
+    @lazy
     def _linearization(self) -> Linearization:
         return Linearization.at(self._system, self._point)
 
@@ -164,6 +185,7 @@ class Solution:
             declarations=[declaration for declaration, _ in self._space.declared.values()],
             manifolds=manifolds,
             groups=groups,
+            parts=self._outcomes._asdict(),
         )
 
     __setstate__ = version1.upgrade
@@ -178,10 +200,12 @@ def _read_solution(
     declarations: list[Declaration],
     manifolds: list[storage.Fields],
     groups: list[storage.Fields],
+    parts: storage.Fields | None = None,
 ) -> Solution:
     """Each of `manifolds` holds its variables in the order of the `declarations`.
 
     A group's `blocks` number the variables that are not wholly fixed, through the `manifolds` in order.
+    A solution that has no `parts` was solved as one.
     """
     values = {described(fields["manifold"]): fields["params"] for fields in manifolds}
     fixed = {described(fields["manifold"]): fields["fixed"] for fields in manifolds}
@@ -201,7 +225,8 @@ def _read_solution(
     solution.iterations = len(history) - 1
     solution._space = space
     solution._values = values
-    solution._weights = [group["weights"] for group in groups]
+    solution._outcomes = Outcomes(**parts) if parts else Outcomes.as_one(len(space.sizes), converged, history)
+    vars(solution)["_weights"] = [group["weights"] for group in groups]
     solution._terms = TermIndex(group["terms"] for group in groups)
     vars(solution)["_residuals"] = [Residuals(group["residuals"], group["whitened"]) for group in groups]
     vars(solution)["_linearization"] = Linearization(space, cost, rows, solution._terms)

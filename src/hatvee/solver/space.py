@@ -68,7 +68,18 @@ class Space:
         self.sizes = np.concatenate(sizes)  # of the blocks
         self.fixed = np.concatenate(masks)  # the coordinates of a step that stay zero
 
+    def restricted(self, places: Mapping[type[Manifold], np.ndarray]) -> Space:
+        """The space of only these variables. No handle names them there."""
+        start = {M: self.start[M][own] for M, own in places.items()}
+        fixed = {M: self.fixed_mask(M)[own] for M, own in places.items()}
+        boxes = {M: self.boxes[M].picked(own) for M, own in places.items() if M in self.boxes}
+        return Space({}, start, fixed, self._retractions, boxes)
+
     # Finding variables
+
+    def moves(self, M: type[Manifold]) -> bool:
+        """Whether any variable of this manifold is not wholly fixed."""
+        return len(self._moving[M].places) > 0
 
     def places(self, variable: Variable) -> np.ndarray:
         """Where these variables are among the values of their manifold."""
@@ -95,10 +106,15 @@ class Space:
 
     def fixed_mask(self, M: type[Manifold]) -> np.ndarray:
         """The mask of fixed coordinates that this space was made with."""
-        places, tangents = self._moving[M]
-        mask = np.ones((len(self.blocks[M]), M.dof), bool)
-        mask[places] = self.fixed[tangents].reshape(-1, M.dof)
-        return mask
+        return self._fixed_masks[M]
+
+    @lazy
+    def _fixed_masks(self) -> dict[type[Manifold], np.ndarray]:
+        masks = {}
+        for M, (places, tangents) in self._moving.items():
+            masks[M] = np.ones((len(self.blocks[M]), M.dof), bool)
+            masks[M][places] = self.fixed[tangents].reshape(-1, M.dof)
+        return masks
 
     @lazy
     def _unjoined(self) -> Pattern:
@@ -145,12 +161,14 @@ class Space:
     ) -> np.ndarray:
         """Every trial point is made here, so none lies outside the bounds."""
         box = self.boxes[M].picked(rows) if M in self.boxes else None
-        if M in self._retractions:
-            reached = _compiled(M, self._retractions[M]).call(params[rows], delta)
-            return box.clip(reached) if box else reached
-        if box:
+        if box and M not in self._retractions:
             return bounds.moved(params[rows], delta, *box)
-        return formulas_of(M).plus_right.call(params[rows], delta)
+        reached = self.retraction(M).call(params[rows], delta)
+        return box.clip(reached) if box else reached
+
+    def retraction(self, M: type[Manifold]) -> Formula:
+        """From `params` and a tangent to the `params` that a step reaches, if no bound is in its way."""
+        return _compiled(M, self._retractions[M]) if M in self._retractions else formulas_of(M).plus_right
 
     def clipped(self, values: Values) -> Values:
         """The nearest values within the bounds."""
@@ -169,12 +187,15 @@ class Space:
         """For each coordinate of a step, the size of the numbers that it is added to."""
         result = np.empty(len(self.fixed))
         for M, (places, tangents) in self._moving.items():
-            params = values[M].take(places, axis=0)
-            if M is Rn(M.dof):
-                result[tangents] = abs(params).ravel()
-            else:
-                result[tangents] = np.sqrt(np.einsum("ij,ij->i", params, params)).repeat(M.dof)
+            result[tangents] = magnitudes_of(M, values[M].take(places, axis=0)).ravel()
         return result
+
+
+def magnitudes_of(M: type[Manifold], params: np.ndarray) -> np.ndarray:
+    """For each coordinate of these variables' tangents, the size of the numbers that it is added to."""
+    if M is Rn(M.dof):
+        return abs(params)
+    return np.repeat(np.sqrt(np.einsum("...i,...i->...", params, params))[..., None], M.dof, axis=-1)
 
 
 def overwritten(rows: np.ndarray, changes: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:

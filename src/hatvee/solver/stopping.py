@@ -21,6 +21,9 @@ Mask: TypeAlias = bool | np.ndarray
 EPSILON = float(np.finfo(float).eps)
 ZERO_COST = EPSILON**2  # no step is sought below this cost,
 NEARLY_ZERO_COST = 1e-20  # and below this one it is no fault if none is found
+SMALL = 12  # the last point of a problem of up to so many coordinates is probed more widely
+IDLE = 1e-6  # a variable has no effect if doubling it changes the residuals by less than this fraction of the cost
+BLUR = 10  # a probe must change the cost by so many times its rounding error
 
 
 class Verdict(NamedTuple):
@@ -30,7 +33,7 @@ class Verdict(NamedTuple):
     reason: str
 
 
-def within_tolerance(promised: Numbers, gained: Numbers, cost: Numbers, tolerance: float) -> Mask:
+def within_tolerance(promised: Numbers, gained: Numbers, cost: Numbers, tolerance: Numbers) -> Mask:
     """Whether the step is worth less than `tolerance` times the cost.
 
     A convex cost gains at most twice the promise. More shows a wrong model, as under a loss far from the data.
@@ -60,3 +63,50 @@ def last_digit_costs(diagonal: Numbers, magnitudes: Numbers, delta: Numbers) -> 
 def rounding_error(cost: Numbers, last_digits: Numbers) -> Numbers:
     """How far rounding can move the cost ‖r + e‖², where ‖e‖² is the sum `last_digits` of `last_digit_costs`."""
     return 2 * np.sqrt(last_digits) * np.sqrt(np.abs(cost)) + 8 * EPSILON * np.abs(cost)
+
+
+def is_worth_last_step(promised: Numbers, gained: Numbers, cost: Numbers, tolerance: Numbers, at_start: Mask) -> Mask:
+    """A step within the tolerance still gains digits. But a start at the optimum stays there."""
+    least = EPSILON + at_start * tolerance * np.sqrt(tolerance)
+    return (gained > 0) & (promised > least * np.abs(cost)) & (promised <= tolerance * np.abs(cost))
+
+
+# When a point that passes those tests must be probed
+
+
+def is_idle(diagonal: Numbers, magnitudes: Numbers, cost: Numbers) -> Mask:
+    """Whether a coordinate has lost its effect, so that it may lie on a plateau."""
+    return (magnitudes > 0) & (diagonal * magnitudes**2 < IDLE * np.abs(cost))
+
+
+def is_soft(diagonal: Numbers, cost: Numbers) -> Mask:
+    """Whether the residuals are so large that their own curvature may outweigh this entry of H, and make a saddle."""
+    return diagonal < 10 * np.abs(cost)
+
+
+def is_all_rounding(cost: Numbers, error: Numbers) -> Mask:
+    """Whether the cost is so near its rounding `error` that no probe could show a lower one."""
+    return (np.abs(cost) <= BLUR * error) & (np.abs(cost) <= NEARLY_ZERO_COST)
+
+
+# The verdicts of those tests
+
+
+def promise(promised: float, cost: float) -> str:
+    return f"a Gauss-Newton step promised {abs(promised / (cost or 1.0)):.2g} of the cost"
+
+
+def tolerance_verdict(promised: float, cost: float, tolerance: float) -> Verdict:
+    return Verdict(True, f"{promise(promised, cost)}, within the tolerance {tolerance:g}")
+
+
+def rounding_verdict(promised: float, error: float) -> Verdict:
+    return Verdict(True, f"a Gauss-Newton step promised {promised:.2g}, within the cost's rounding error {error:.2g}")
+
+
+def exact_fit_verdict(cost: float, start_cost: float) -> Verdict:
+    return Verdict(True, f"the residuals vanish: the cost went from {start_cost:.2g} to {cost:.2g}")
+
+
+def standstill_verdict(tolerance: float) -> Verdict:
+    return Verdict(True, f"no step lowers the cost, and it has no slope within the tolerance {tolerance:g}")

@@ -8,7 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from hatvee.errors import InputError
+from hatvee.groups import Manifold
 from hatvee.lazy import lazy
+from hatvee.solver.partition import Partition
 from hatvee.solver.rows import Rows
 from hatvee.solver.space import Space, Values
 from hatvee.sparse import Matrix, Pattern, Structure
@@ -23,6 +25,14 @@ class Point(NamedTuple):
     cost: float
     squares: list[np.ndarray]
     weights: list[np.ndarray | None]
+
+
+class Restriction(NamedTuple):
+    """Some parts of a system, as a system of their own."""
+
+    system: System
+    parts: np.ndarray  # for each of its parts, the number in the whole
+    places: dict[type[Manifold], np.ndarray]  # for each of its variables, the place in the whole
 
 
 class System:
@@ -47,12 +57,35 @@ class System:
         like, self._like = self._like, None  # so that its memory is freed if it does not serve
         return Structure(self.space.sizes, [self.cliques(rows) for rows in self.rows], like)
 
+    @lazy
+    def partition(self) -> Partition:
+        """The independent parts."""
+        return Partition(self.space, self.rows, self.cliques)
+
     def cliques(self, rows: Rows) -> np.ndarray:
         """The blocks that each row touches."""
         blocks = np.empty((rows.count, len(rows.places)), np.int64)
         for slot, (M, places) in enumerate(zip(rows.manifolds, rows.places, strict=True)):
             blocks[:, slot] = self.space.blocks[M][places]
         return blocks
+
+    def restricted(self, parts: np.ndarray) -> Restriction:
+        """These parts, given in rising order, with the fixed variables that they see. If that is all rows, it is this
+        system itself, which may have further parts that have no rows. Otherwise the time follows the parts' size.
+        """
+        partition = self.partition
+        if partition.row_counts[parts].sum() == sum(rows.count for rows in self.rows):
+            places = {M: np.arange(len(params)) for M, params in self.space.start.items()}
+            return Restriction(self, np.arange(partition.count), places)
+        groups = [rows.at(members.of(parts)) for rows, members in zip(self.rows, partition.rows, strict=True)]
+        groups = [rows for rows in groups if rows.count]
+        seen: dict[type[Manifold], list[np.ndarray]] = {M: [] for M in self.space.start}
+        for rows in groups:
+            for M, own in zip(rows.manifolds, rows.places, strict=True):
+                seen[M].append(own.ravel())
+        places = {M: np.unique(np.concatenate(own)) for M, own in seen.items() if own}
+        groups = [rows.renumbered(places) for rows in groups]
+        return Restriction(System(self.space.restricted(places), groups), parts, places)
 
     def reweighted(self, weights: np.ndarray, like: System | None = None) -> System:
         """The system whose graduated rows have these fixed weights, end to end. Rows of weight 0 are left out."""
@@ -83,6 +116,18 @@ class System:
                 if rows.loss is not None and weights.min(initial=0) < FALLING:
                     raise InputError(f"the loss falls at {rows.label(int(weights.argmin()))}; it must not fall")
         return Point(values, float(cost), all_squares, all_weights)
+
+    def costs_by_part(self, point: Point) -> np.ndarray:
+        """The cost of each part, and last that of the rows which belong to none. It is NaN as in `evaluate`."""
+        with np.errstate(all="ignore"):
+            pairs = zip(self.rows, point.squares, strict=True)
+            return self.partition.totals([rows.weigh(squares)[0] + 0 * squares for rows, squares in pairs])
+
+    def constant_cost(self, values: Values) -> float:
+        """The cost of the rows whose variables are all wholly fixed."""
+        pairs = zip(self.rows, self.partition.rows, strict=True)
+        groups = [rows.at(members.strays) for rows, members in pairs if members.first[0]]
+        return System(self.space, groups).evaluate(values).cost if groups else 0.0
 
     def linearize(self, point: Point, H: Matrix) -> None:
         """Fill H = Σ w JᵀJ and its gradient Σ w Jᵀr."""

@@ -1,0 +1,131 @@
+"""How the solve of each independent part has ended, and the ledger in which a solve keeps that."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from hatvee.solver.space import Values
+from hatvee.solver.stopping import Verdict
+from hatvee.solver.system import Point, Restriction, System
+
+
+class Outcome(NamedTuple):
+    """What `Solution.outcome` returns. Each array has the variables' batch shape, and tells of each one's part.
+
+    >>> problem = hv.Problem()
+    >>> x = problem.variable([[0.0], [5.0]])
+    >>> term = problem.add(np.subtract, x, 5.0)
+    >>> problem.solve().outcome(x)
+    Outcome(converged=array([ True,  True]), cost=array([0., 0.]), iterations=array([1, 0]))
+    """
+
+    converged: np.ndarray
+    """Whether a stopping test showed a minimum of the part."""
+    cost: np.ndarray
+    """The cost of all the part's rows."""
+    iterations: np.ndarray
+    """The number of steps that the part took."""
+
+
+class Outcomes(NamedTuple):
+    """The outcome of every part."""
+
+    of_block: np.ndarray  # as in a `Partition`
+    converged: np.ndarray
+    cost: np.ndarray
+    iterations: np.ndarray
+
+    @classmethod
+    def as_one(cls, blocks: int, converged: bool, history: np.ndarray) -> Outcomes:
+        """For a solve that has treated all its blocks as one part."""
+        of_block = np.append(np.zeros(blocks, np.int64), -1)
+        return cls(of_block, np.array([converged]), np.array([history[-1]]), np.array([len(history) - 1]))
+
+    def of(self, blocks: np.ndarray) -> Outcome:
+        """A wholly fixed variable has nothing left to do."""
+        parts = self.of_block[blocks]
+        return Outcome(
+            np.append(self.converged, True)[parts],
+            np.append(self.cost, 0.0)[parts],
+            np.append(self.iterations, 0)[parts],
+        )
+
+
+class Ledger:
+    """Where each part of a solve stands. Whatever advances a part writes here."""
+
+    def __init__(self, system: System, start: Values, tolerance: float):
+        count = system.partition.count
+        self.system = system
+        self._start = start
+        self.tolerance = tolerance
+        self.values = {M: params.copy() if system.space.moves(M) else params for M, params in start.items()}
+        self.running = system.partition.row_counts > 0
+        self.parts = self.running.nonzero()[0]  # those that have rows
+        self.converged = ~self.running
+        self.start_cost = np.zeros(count)
+        self.cost = np.zeros(count)
+        self.iterations = np.zeros(count, np.int64)
+        self.verdicts: dict[int, Verdict] = {}  # of a lone part, and of each that has failed
+        self._reached: list[float] = []  # for each iteration, the cost of the parts that have taken it
+        self._constant = system.constant_cost(start)
+        if not math.isfinite(self._constant):
+            self.evaluate_start()
+
+    def values_in(self, restriction: Restriction) -> Values:
+        return {M: self.values[M][places] for M, places in restriction.places.items()}
+
+    def keep_values(self, restriction: Restriction, values: Values) -> None:
+        for M, places in restriction.places.items():
+            if restriction.system.space.moves(M):
+                self.values[M][places] = values[M]
+
+    def note_iteration(self, iteration: int, cost: float) -> None:
+        """Some parts have this cost after that iteration. The first is iteration 1."""
+        self._reached += [0.0] * (iteration - len(self._reached))
+        self._reached[iteration - 1] += cost
+
+    def finish(self, part: int, verdict: Verdict) -> None:
+        self.running[part] = False
+        self.converged[part] = verdict.converged
+        self.verdicts[part] = verdict
+
+    def evaluate_start(self) -> Point:
+        """Raises if the cost is not finite there, and names the first such row of all parts."""
+        point = self.system.evaluate(self._start)
+        if not math.isfinite(point.cost):
+            raise self.system.fault(point)
+        return point
+
+    def history(self) -> np.ndarray:
+        """The whole cost at the start and after each iteration. A part that has ended keeps its last cost."""
+        history = np.array([self.start_cost.sum(), *self._reached])
+        if len(self.parts) > 1:
+            history[1:] += np.bincount(self.iterations, self.cost)[:-1].cumsum()
+        history[-1] = self.cost.sum()
+        if len(self.parts) > 1:  # each entry was summed in another order, and rounding must not make the cost rise
+            history = np.maximum.accumulate(history[::-1])[::-1]
+        return history + self._constant
+
+    def verdict(self, unfinished: Verdict) -> Verdict:
+        """That of the whole solve, where each part that is still running has the verdict `unfinished`."""
+        if not len(self.parts):
+            return Verdict(True, "no row depends on a variable that may move")
+        if len(self.parts) == 1:
+            return self.verdicts.get(self.parts[0], unfinished)
+        if self.converged.all():
+            return Verdict(True, f"each of the {len(self.parts):,} independent parts has converged")
+        failed = np.flatnonzero(~self.converged)
+        return Verdict(
+            False,
+            f"{len(failed):,} of {len(self.parts):,} independent parts have not converged; "
+            f"for that of {self._label(failed[0])}, {self.verdicts.get(failed[0], unfinished).reason}",
+        )
+
+    def _label(self, part: int) -> str:
+        """The name of the part's first variable."""
+        variables = self.system.space.variables_in(self.system.partition.of_block[:-1] == part)
+        return next((declaration.label(int(positions[0])) for declaration, positions in variables.items()), "one")

@@ -1,0 +1,185 @@
+"""The independent parts of a system: sets of variables that no row joins. A wholly fixed variable joins nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from hatvee.groups import Manifold
+from hatvee.lazy import lazy
+from hatvee.native.kernels import Pointer, inline, kernel
+from hatvee.solver.rows import Rows
+from hatvee.solver.space import Space
+from hatvee.solver.variables import spread
+
+
+class Partition:
+    """Parts are numbered in the order of their first blocks. What is wholly fixed has the part -1."""
+
+    def __init__(self, space: Space, rows: Sequence[Rows], cliques: Callable[[Rows], np.ndarray]):
+        self._space = space
+        self._rows = rows
+        self.count = len(space.sizes)
+        self.of_block = np.arange(self.count + 1)  # its last entry is that of block -1
+        joining = [group for group in rows if sum(map(space.moves, group.manifolds)) > 1]
+        if joining and self.count > 1:
+            parents = self.of_block[:-1]
+            for group in joining:
+                _join(group.count, len(group.places), cliques(group), parents)
+            self.count = _number_trees(len(parents), parents)
+        self.of_block[-1] = -1
+
+    @property
+    def joins_blocks(self) -> bool:
+        """Whether some part has more than one variable."""
+        return self.count < len(self._space.sizes)
+
+    @lazy
+    def sizes(self) -> np.ndarray:
+        """The number of coordinates that each part has in a step."""
+        if not self.joins_blocks:
+            return self._space.sizes
+        return np.bincount(self.of_block[:-1], self._space.sizes).astype(np.int64)
+
+    @lazy
+    def of_variables(self) -> dict[type[Manifold], np.ndarray]:
+        """The part of each variable, by place."""
+        if not self.joins_blocks:
+            return self._space.blocks
+        return {M: self.of_block[blocks] for M, blocks in self._space.blocks.items()}
+
+    @lazy
+    def of_rows(self) -> list[np.ndarray]:
+        """The part of each row, for each group."""
+        return [self._of_group(group) for group in self._rows]
+
+    @lazy
+    def rows(self) -> list[Members]:
+        """The rows of each part, for each group."""
+        return [Members(owners, self.count) for owners in self.of_rows]
+
+    @lazy
+    def row_counts(self) -> np.ndarray:
+        """How many rows each part has in all."""
+        return sum((members.counts for members in self.rows), np.zeros(self.count, np.int64))
+
+    def totals(self, numbers: Sequence[np.ndarray]) -> np.ndarray:
+        """Each part's sum of a number for each row, and last that of the rows which belong to no part."""
+        total = np.zeros(self.count + 1)
+        for owners, own in zip(self.of_rows, numbers, strict=True):
+            total += np.bincount(owners + 1, own, self.count + 1)
+        return np.roll(total, -1)
+
+    def _of_group(self, group: Rows) -> np.ndarray:
+        owners = None
+        for M, places in zip(group.manifolds, group.places, strict=True):
+            if self._space.moves(M):
+                own = places if self._follows_places(M) else self.of_variables[M].take(places)
+                owners = own if owners is None else np.maximum(owners, own)
+        return np.ascontiguousarray(spread(np.array(-1) if owners is None else owners, (group.count,)))
+
+    def _follows_places(self, M: type[Manifold]) -> bool:
+        """Whether each variable's part is its place, as in a plain batch of problems. That spares a look-up."""
+        blocks = self._space.blocks[M]
+        return not self.joins_blocks and blocks[0] == 0 and blocks[-1] == len(blocks) - 1
+
+
+class Members:
+    """Things that each belong to a part or to none, sorted by part.
+
+    Those of part k are `order[first[k]:first[k + 1]]`. There is no `order` if they are sorted as they stand.
+    """
+
+    def __init__(self, owners: np.ndarray, parts: int):
+        self.first = np.empty(parts + 1, np.int64)
+        order = np.empty(len(owners), np.int64)
+        self.order = order if _sort(len(owners), owners, parts, self.first, order) else None
+        self.counts = self.first[1:] - self.first[:-1]
+
+    def of(self, parts: np.ndarray) -> np.ndarray:
+        """The members of these parts, in their original order."""
+        counts = self.counts[parts]
+        starts = self.first[parts] - (counts.cumsum() - counts)
+        return np.sort(self.at(starts.repeat(counts) + np.arange(counts.sum())))
+
+    def at(self, positions: np.ndarray) -> np.ndarray:
+        """The members at these positions of the sorted order."""
+        return positions if self.order is None else self.order[positions]
+
+    @property
+    def strays(self) -> np.ndarray:
+        """The things that belong to no part."""
+        return self.at(np.arange(self.first[0]))
+
+
+@inline
+def _root(parents: Pointer, block: int) -> int:
+    while parents[block] != block:
+        parents[block] = parents[parents[block]]  # halves the path for the next search
+        block = parents[block]
+    return block
+
+
+@kernel
+def _join(rows: int, slots: int, cliques: Pointer, parents: Pointer) -> None:
+    """Union and find. A block's parent never comes after it, so the root of a tree is its first block."""
+    for row in range(rows):
+        root = -1
+        for slot in range(slots):
+            block = cliques[row * slots + slot]
+            if block >= 0:
+                other = _root(parents, block)
+                if root < 0:
+                    root = other
+                parents[max(root, other)] = min(root, other)
+                root = min(root, other)
+
+
+@kernel
+def _number_trees(blocks: int, parents: Pointer) -> int:
+    """Replace each parent by the number of its tree, and count the trees."""
+    trees = 0
+    for block in range(blocks):
+        if parents[block] == block:
+            parents[block] = trees
+            trees += 1
+        else:
+            parents[block] = parents[parents[block]]
+    return trees
+
+
+@kernel
+def _sort(count: int, owners: Pointer, parts: int, first: Pointer, order: Pointer) -> int:
+    """A stable counting sort. It gives 0, and leaves `order` alone, if the owners are sorted already."""
+    part = -1
+    position = 0
+    while position < count:
+        owner = owners[position]
+        if owner != part:
+            if owner < part:
+                break
+            for later in range(part + 1, owner + 1):
+                first[later] = position
+            part = owner
+        position += 1
+    if position == count:
+        for later in range(part + 1, parts + 1):
+            first[later] = count
+        return 0
+
+    # Let first[k + 1] count part k, then mark its start, and then move to its end while the part is filled.
+    for k in range(parts + 1):
+        first[k] = 0
+    for thing in range(count):
+        first[owners[thing] + 1] += 1
+    start = 0
+    for k in range(parts + 1):
+        members = first[k]
+        first[k] = start
+        start += members
+    for thing in range(count):
+        k = owners[thing] + 1
+        order[first[k]] = thing
+        first[k] += 1
+    return 1
