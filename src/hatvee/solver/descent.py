@@ -30,6 +30,7 @@ class Descent:
     verdict: Verdict
     outcomes: Outcomes
     failures: dict[int, Verdict]  # of the parts that stopped for a reason of their own
+    multipliers: np.ndarray | None = None  # estimates for the entries of the system's constraints
 
     @lazy
     def point(self) -> Point:

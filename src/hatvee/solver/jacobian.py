@@ -74,6 +74,4 @@ def bending_force(system: System, point: Point, delta: np.ndarray) -> np.ndarray
 def _weighted_rows(system: System, point: Point) -> Iterator[LinearRows]:
     for rows, weights in zip(system.rows, point.weights, strict=True):
         for part, some in rows.parts():
-            r, J = some.linearized(point.values)
-            own_weights = None if weights is None else weights[part]
-            yield LinearRows(r, J, own_weights, system.cliques(some), rows.widths, system.space).weighted()
+            yield system.linear_rows(some, point.values, None if weights is None else weights[part]).weighted()

@@ -13,14 +13,20 @@ from hatvee import memory
 from hatvee.errors import InputError, SingularError, first_index
 from hatvee.groups import Manifold
 from hatvee.lazy import lazy
+from hatvee.solver import kkt
+from hatvee.solver.active import ActiveSet, Surroundings
+from hatvee.solver.constraints import LinearConstraints
 from hatvee.solver.covariance import joint_covariances
+from hatvee.solver.kkt import KKTSolver
 from hatvee.solver.linear_rows import LinearRows
-from hatvee.solver.rank import Posterior, posterior
+from hatvee.solver.rank import Posterior, posterior, posterior_by_rotations
 from hatvee.solver.space import Space
 from hatvee.solver.system import Point, System
 from hatvee.solver.terms import Term
 from hatvee.solver.variables import Variable, common_shape, spread
-from hatvee.sparse import Cholesky, Structure
+from hatvee.sparse import Cholesky, Matrix, Structure
+
+RIGID = 1e12  # the spring of an active constraint in a covariance, as a multiple of its own stiffness
 
 
 class TermRows(NamedTuple):
@@ -69,9 +75,21 @@ class Linearization:
     """
 
     def __init__(
-        self, space: Space, cost: float, groups: list[LinearRows], terms: TermIndex, system: System | None = None
+        self,
+        space: Space,
+        cost: float,
+        groups: list[LinearRows],
+        terms: TermIndex,
+        system: System | None = None,
+        constraints: LinearConstraints | None = None,
+        active_set: ActiveSet | None = None,
     ):
-        """The `system` that the rows came from, if it is still there, lends its analysis."""
+        """The `system` that the rows came from, if it is still there, lends its analysis.
+
+        In `terms`, the groups of the `constraints` follow the others.
+        """
+        self.constraints = constraints or LinearConstraints([])
+        self.active_set = active_set or ActiveSet.of_fixed(space.fixed)
         self.cost = cost
         self.size = len(space.fixed)
         self.groups = groups
@@ -81,18 +99,20 @@ class Linearization:
         self._marginals: dict[type[Manifold], np.ndarray] = {}
 
     @classmethod
-    def at(cls, system: System, point: Point) -> Linearization:
-        groups = []
-        for rows, weights in zip(system.rows, point.weights, strict=True):
-            r, J = rows.linearized(point.values)
-            groups.append(LinearRows(r, J, weights, system.cliques(rows), rows.widths, system.space))
-        terms = TermIndex(rows.terms for rows in system.rows)
-        return cls(system.space, point.cost, groups, terms, system)
+    def at(cls, system: System, point: Point, multipliers: np.ndarray | None = None) -> Linearization:
+        """A solve's estimates of the `multipliers` tell which constraints are active."""
+        pairs = zip(system.rows, point.weights, strict=True)
+        groups = [system.linear_rows(rows, point.values, weights) for rows, weights in pairs]
+        terms = TermIndex(rows.terms for rows in system.joined.rows)
+        if not (system.constraints or system.space.boxes):
+            return cls(system.space, point.cost, groups, terms, system)
+        here = Surroundings(system, point.values)
+        return cls(system.space, point.cost, groups, terms, system, here.constraints, here.active_set(multipliers))
 
     def rows(self, term: Term) -> LinearRows:
         """A term's rows, flattened. Their arrays are views, which must not be changed."""
         group, rows = self._terms.find(term)
-        return self.groups[group].picked(rows)
+        return (self.groups + self.constraints.groups)[group].picked(rows)
 
     def coordinates(self, variable: Variable) -> np.ndarray:
         """Where the variables' tangents lie in a step, `(*batch, dof)`. Those that are wholly fixed lie at `size`."""
@@ -101,8 +121,31 @@ class Linearization:
         return self._space.coordinates(blocks.reshape(-1, 1), [dof]).reshape(*blocks.shape, dof)
 
     def solve(self, b: ArrayLike) -> np.ndarray:
-        """H⁻¹b, for b of shape `(size,)` or `(size, k)`. One coordinate of each free direction is held at zero."""
-        return self._factor.solve(b)
+        """H⁻¹b, for b of shape `(size,)` or `(size, k)`. One coordinate of each free direction is held at zero.
+
+        The result is a step that keeps to the active bounds and constraints, as `covariance` does.
+        """
+        if not self.active_set.active.any():
+            return self._factor.solve(b)
+        return self._balance(b).x.reshape(np.shape(b))
+
+    def reactions(self, b: ArrayLike) -> np.ndarray:
+        """The y of H x + Aᵀy = b for the x that `solve` gives, with a row for each entry of the constraints."""
+        shape = (len(self.active_set.active), *np.shape(b)[1:])
+        return self._balance(b).y.reshape(shape) if self.active_set.active.any() else np.zeros(shape)
+
+    def multipliers(self, handle: Term | Variable) -> np.ndarray:
+        """Those of a constraint or of variables' bounds, as `Solution.multipliers` gives them."""
+        if isinstance(handle, Variable):
+            tangents = np.append(self.active_set.bound_multipliers, 0.0)[self.coordinates(handle)]
+            return tangents[..., 0] if handle.kind.plain == () else tangents
+        group, rows = self._terms.find(handle)
+        if group < len(self.groups):
+            raise InputError(
+                f"the term {handle.name!r} is part of the cost; only constraints and bounds have multipliers"
+            )
+        multipliers = self.constraints.split(self.active_set.multipliers)[group - len(self.groups)]
+        return multipliers[rows].reshape(handle.shape + handle.residual_shape).copy()
 
     def determined(self, variable: Variable) -> np.ndarray:
         """A mask of the batch shape: which of these variables no free direction moves."""
@@ -156,19 +199,38 @@ class Linearization:
     @lazy
     def _structure(self) -> Structure:
         if self._system is not None and self._weighing_rows == self.groups:
-            return self._system.structure
-        return Structure(self._space.sizes, [rows.cliques for rows in self._weighing_rows])
+            return self._system.joined.structure
+        return Structure(self._space.sizes, [rows.cliques for rows in self._weighing_rows + self.constraints.groups])
+
+    def _with_springs(self, multiple: float) -> list[LinearRows]:
+        """The rows of H, and a spring for each active entry of this multiple of its own stiffness."""
+        return self._weighing_rows + self.constraints.springs(multiple * self.active_set.stiffness)
+
+    def _matrix(self, groups: list[LinearRows]) -> Matrix:
+        H = self._structure.matrix()
+        for group, rows in enumerate(groups):
+            H.add_rows(group, rows.widths, rows.J, rows.r, rows.weights)
+        return H
+
+    def _balance(self, b: ArrayLike) -> kkt.Balance:
+        self._factor.solve(b)  # refuses a wrong shape
+        solver = KKTSolver(self._factor, self.constraints, kkt.STIFF * self.active_set.stiffness)
+        return solver.solve(np.reshape(b, (self.size, -1)))
 
     @lazy
     def _factor(self) -> Cholesky:
-        H = self._structure.matrix()
-        for group, rows in enumerate(self._weighing_rows):
-            H.add_rows(group, rows.widths, rows.J, rows.r, rows.weights)
-        factor = H.cholesky()
-        if not factor.factorize(fixed=self._space.fixed, freeze=True):
+        factor = self._matrix(self._with_springs(kkt.STIFF)).cholesky()
+        if not factor.factorize(fixed=self.active_set.held, freeze=True):
             raise SingularError("there is no covariance: a Jacobian is not finite at the solution")
         return factor
 
     @lazy
     def _posterior(self) -> Posterior:
-        return posterior(self._structure, self._factor, self._weighing_rows, self._space.fixed)
+        """Rigid springs would erase the rest from H, so their factor is made from J, unless that is too dear."""
+        factor = self._factor
+        held = self.active_set.held
+        if self.active_set.active.any():
+            rigid = self._with_springs(RIGID)
+            if exact := posterior_by_rotations(self._structure, self._matrix(rigid), rigid, held):
+                return exact
+        return posterior(self._structure, factor, self._with_springs(kkt.STIFF), held)

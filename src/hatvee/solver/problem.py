@@ -13,7 +13,9 @@ from numpy.typing import ArrayLike
 
 from hatvee.errors import InputError
 from hatvee.groups import Array, Manifold
+from hatvee.solver.augmented import descend_under_constraints
 from hatvee.solver.bounds import read_bounds
+from hatvee.solver.constraints import ConstraintStore, read_limits
 from hatvee.solver.descent import Descent, descend
 from hatvee.solver.linearization import Linearization
 from hatvee.solver.priors import prior_residual
@@ -21,7 +23,7 @@ from hatvee.solver.solution import Solution
 from hatvee.solver.space import Retraction, Space, Values, overwritten
 from hatvee.solver.store import Store
 from hatvee.solver.system import Point, System
-from hatvee.solver.terms import Loss, Term, bind
+from hatvee.solver.terms import BoundTerm, Loss, Term, bind
 from hatvee.solver.variables import Declaration, Variable, is_list_of_handles, read_value
 from hatvee.sparse import Structure
 from hatvee.uncertainty import Gaussian
@@ -47,6 +49,7 @@ class Problem:
     def __init__(self, retractions: Mapping[type[Manifold], Retraction] | None = None):
         self._retractions = dict(retractions or {})
         self._store = Store()
+        self._constraints = ConstraintStore(self._store)
         self._built: System | None = None  # a view of the store, until that changes
 
     @overload
@@ -105,18 +108,7 @@ class Problem:
         The function is written for one row. Its arguments are variables, tuples of them, and data. The data is
         copied and the function traced at once. At most one of `sigma`, `covariance` and `information` gives W.
         """
-        if not callable(residual):
-            raise InputError(f"the residual is {residual!r:.80}; it must be a function")
-        name = str(getattr(residual, "__name__", type(residual).__name__) if name is None else name)
-        try:
-            bound = bind(name, residual, args, loss, sigma=sigma, covariance=covariance, information=information)
-        except (AttributeError, TypeError, InputError) as error:
-            if any(map(is_list_of_handles, args)):
-                raise InputError(
-                    f"the term {name!r} got a list of variables, which its function receives whole, as a tuple; "
-                    f"for one row each, pass hv.Variable.stack(variables). As it is: {error}"
-                ) from error
-            raise
+        bound = _bound(residual, args, name, loss, sigma=sigma, covariance=covariance, information=information)
         self._built = None
         self._store.add(bound)
         return bound.term
@@ -135,10 +127,37 @@ class Problem:
         residual = prior_residual(variable, gaussian)
         return self.add(residual, variable, gaussian.mean, covariance=gaussian.cov, loss=loss, name=name)
 
-    def remove(self, term: Term) -> None:
-        """Take out a term that `add` returned."""
+    def constrain(
+        self,
+        function: Callable[..., Array],
+        *args: Any,
+        equal: ArrayLike | None = None,
+        lower: ArrayLike | None = None,
+        upper: ArrayLike | None = None,
+        name: str | None = None,
+    ) -> Term:
+        """Require that function(*args) be `equal` to a value, or lie between `lower` and `upper`, at the solution.
+
+        The function and its arguments are as in `add`. The limits broadcast to its results, `(*batch, *shape)`.
+
+        >>> problem = hv.Problem()
+        >>> pose = problem.variable(SE3.identity())
+        >>> term = problem.prior(pose, hv.Gaussian(SE3.from_parts(translation=[1.0, 2.0, -3.0]), 1.0))
+        >>> floor = problem.constrain(lambda X: X.translation[2], pose, lower=0.5)
+        >>> solution = problem.solve()
+        >>> solution[pose].translation.round(6), float(solution.multipliers(floor).round(6))
+        (array([1. , 2. , 0.5]), 7.0)
+        """
+        bound = _bound(function, args, name, loss=None)
+        limits = read_limits(bound.term, equal, lower, upper)
         self._built = None
-        self._store.remove(term)
+        self._constraints.add(bound, limits)
+        return bound.term
+
+    def remove(self, term: Term) -> None:
+        """Take out what `add` or `constrain` returned."""
+        self._built = None
+        (self._constraints if term in self._constraints else self._store).remove(term)
 
     def fix(self, variable: Variable, coordinates: ArrayLike | slice | None = None) -> None:
         """Hold variables where they start, or only some `coordinates` of their right tangents."""
@@ -181,7 +200,8 @@ class Problem:
         def report(so_far: Descent) -> object:
             return callback and callback(Solution(so_far))
 
-        return Solution(descend(system, start, max_iterations, tolerance, callback and report))
+        method = descend if system.constraints is None else descend_under_constraints
+        return Solution(method(system, start, max_iterations, tolerance, callback and report))
 
     def cost(self, at: Start | None = None) -> float:
         """The cost at the starting values, or `at` others, which are given as for `solve`."""
@@ -218,7 +238,7 @@ class Problem:
     def _system(self) -> System:
         if self._built is None:
             rows = [table.rows() for table in self._store.tables]
-            self._built = System(self._store.space(self._retractions), rows)
+            self._built = System(self._store.space(self._retractions), rows, constraints=self._constraints.view())
         return self._built
 
     def _evaluate(self, start: Start | None) -> Point:
@@ -228,6 +248,27 @@ class Problem:
         if not math.isfinite(point.cost):
             raise system.fault(point)
         return point
+
+
+def _bound(
+    residual: Callable[..., Array],
+    args: tuple[Any, ...],
+    name: str | None,
+    loss: Loss | None,
+    **noise: ArrayLike | None,
+) -> BoundTerm:
+    if not callable(residual):
+        raise InputError(f"the residual is {residual!r:.80}; it must be a function")
+    name = str(getattr(residual, "__name__", type(residual).__name__) if name is None else name)
+    try:
+        return bind(name, residual, args, loss, **noise)
+    except (AttributeError, TypeError, InputError) as error:
+        if any(map(is_list_of_handles, args)):
+            raise InputError(
+                f"the term {name!r} got a list of variables, which its function receives whole, as a tuple; "
+                f"for one row each, pass hv.Variable.stack(variables). As it is: {error}"
+            ) from error
+        raise
 
 
 def _starting_values(space: Space, initial: Start | None) -> Values:

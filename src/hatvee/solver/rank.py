@@ -19,7 +19,7 @@ from hatvee.errors import SingularError
 from hatvee.solver.linear_rows import LinearRows
 from hatvee.solver.space import Space
 from hatvee.solver.variables import Declaration
-from hatvee.sparse import Cholesky, RowsOfJ, Structure
+from hatvee.sparse import Cholesky, Matrix, RowsOfJ, Structure
 
 SAMPLES = 4  # random mixtures of the free directions, which stand for all of them
 REFINEMENTS = 12  # at most
@@ -73,13 +73,21 @@ def posterior(structure: Structure, factor: Cholesky, groups: Sequence[LinearRow
         free = _free_directions(factor, groups)
         if not free.soft:
             return Posterior(factor, free)
-    finer = structure.factor_of_rows(factor.matrix, [RowsOfJ(rows.J, rows.coordinates) for rows in groups], fixed)
-    if finer is not None:
-        return Posterior(finer, _free_directions(finer, groups))
+    if finer := posterior_by_rotations(structure, factor.matrix, groups, fixed):
+        return finer
     if error <= USABLE:
         return Posterior(factor, _free_directions(factor, groups))
     everything = np.ones(len(structure.sizes), bool)
     return Posterior(factor, FreeDirections(len(factor.frozen) + 1, everything, soft=True))
+
+
+def posterior_by_rotations(
+    structure: Structure, H: Matrix, groups: Sequence[LinearRows], fixed: np.ndarray
+) -> Posterior | None:
+    """From the rows of J themselves, whose matrix is H. None if that is too dear."""
+    groups = [rows.weighted() for rows in groups]
+    factor = structure.factor_of_rows(H, [RowsOfJ(rows.J, rows.coordinates) for rows in groups], fixed)
+    return None if factor is None else Posterior(factor, _free_directions(factor, groups))
 
 
 def _relative_error(factor: Cholesky, groups: Sequence[LinearRows]) -> float:

@@ -10,11 +10,13 @@ from hatvee import storage
 from hatvee.errors import InputError
 from hatvee.groups.manifold import describe, described
 from hatvee.lazy import lazy
+from hatvee.solver.active import ActiveSet
+from hatvee.solver.constraints import LinearConstraints
 from hatvee.solver.descent import Descent
 from hatvee.solver.linear_rows import LinearRows
 from hatvee.solver.linearization import Linearization, TermIndex
 from hatvee.solver.outcomes import Outcome, Outcomes
-from hatvee.solver.rows import Residuals
+from hatvee.solver.rows import Residuals, Rows
 from hatvee.solver.space import Space
 from hatvee.solver.system import Point
 from hatvee.solver.terms import Term
@@ -46,6 +48,8 @@ class Solution:
     """The number of steps that were taken, by the part that took most."""
     history: np.ndarray
     """The cost at the start and after each iteration."""
+    violation: float
+    """The furthest that any constraint lies beyond its limits, in its own units."""
 
     def __init__(self, descent: Descent):
         system = descent.system
@@ -54,11 +58,13 @@ class Solution:
         self.reason = descent.verdict.reason
         self.history = descent.history
         self.iterations = len(descent.history) - 1
+        self.violation = system.constraints.worst_violation(descent.values) if system.constraints else 0.0
         self._space = system.space
         self._values = descent.values
         self._outcomes = descent.outcomes
-        self._terms = TermIndex(rows.terms for rows in system.rows)
-        self._system = system  # it serves only to compute what is lazy below
+        self._terms = TermIndex(rows.terms for rows in system.joined.rows)
+        self._system = system  # this and the estimates serve only to compute what is lazy below
+        self._multiplier_estimates = descent.multipliers
 
     @overload
     def __getitem__(self, variable: Variable[T]) -> T: ...
@@ -104,6 +110,22 @@ class Solution:
         weights = self._weights[group]
         return np.ones(term.shape) if weights is None else weights[rows].reshape(term.shape).copy()
 
+    def multipliers(self, handle: Term | Variable) -> np.ndarray:
+        """The Lagrange multipliers of a constraint, in the shape of its values, or those of variables' bounds.
+
+        Each is the rate at which the least cost rises with the limit that is active. So it is positive at a lower
+        limit, negative at an upper one, and 0 between them. The cost's gradient is Σ multiplier · ∇c.
+
+        >>> problem = hv.Problem()
+        >>> x = problem.variable(np.zeros(2), upper=1.0)
+        >>> term = problem.add(np.subtract, x, [4.0, -2.0])
+        >>> total = problem.constrain(np.sum, x, lower=0.0)
+        >>> solution = problem.solve()
+        >>> solution[x].round(6), float(solution.multipliers(total).round(6)), solution.multipliers(x).round(6)
+        (array([ 1., -1.]), 2.0, array([-8.,  0.]))
+        """
+        return self._linearization.multipliers(handle)
+
     def linearized(self, term: Term) -> tuple[np.ndarray, np.ndarray]:
         """A term's whitened residuals `(N, m)` and their right Jacobians `(N, m, D)`, without the weights.
 
@@ -145,15 +167,19 @@ class Solution:
 
     @lazy
     def _weights(self) -> list[np.ndarray | None]:
-        return self._point.weights
+        return self._point.weights + [None] * len(self._constraint_rows)
+
+    @property
+    def _constraint_rows(self) -> list[Rows]:
+        return self._system.constraints.groups if self._system.constraints else []
 
     @lazy
     def _linearization(self) -> Linearization:
-        return Linearization.at(self._system, self._point)
+        return Linearization.at(self._system, self._point, self._multiplier_estimates)
 
     @lazy
     def _residuals(self) -> list[Residuals]:
-        return [rows.residuals(self._values) for rows in self._system.rows]
+        return [rows.residuals(self._values) for rows in self._system.rows + self._constraint_rows]
 
     def __reduce__(self) -> storage.Record:
         """All that needs the residual functions is computed now, so that no code is stored."""
@@ -161,6 +187,7 @@ class Solution:
             {"manifold": describe(M), "params": params, "fixed": self._space.fixed_mask(M)}
             for M, params in self._values.items()
         ]
+        linearization = self._linearization
         groups = [
             {
                 "terms": terms,
@@ -172,7 +199,10 @@ class Solution:
                 "widths": rows.widths,
             }
             for terms, residuals, rows in zip(
-                self._terms.groups, self._residuals, self._linearization.groups, strict=True
+                self._terms.groups,
+                self._residuals,
+                linearization.groups + linearization.constraints.groups,
+                strict=True,
             )
         ]
         return storage.record(
@@ -185,6 +215,9 @@ class Solution:
             declarations=[declaration for declaration, _ in self._space.declared.values()],
             manifolds=manifolds,
             groups=groups,
+            constraint_groups=len(linearization.constraints.groups),
+            active_set=linearization.active_set._asdict(),
+            violation=self.violation,
             parts=self._outcomes._asdict(),
         )
 
@@ -201,11 +234,14 @@ def _read_solution(
     manifolds: list[storage.Fields],
     groups: list[storage.Fields],
     parts: storage.Fields | None = None,
+    constraint_groups: int = 0,
+    active_set: storage.Fields | None = None,
+    violation: float = 0.0,
 ) -> Solution:
     """Each of `manifolds` holds its variables in the order of the `declarations`.
 
     A group's `blocks` number the variables that are not wholly fixed, through the `manifolds` in order.
-    A solution that has no `parts` was solved as one.
+    A solution that has no `parts` was solved as one. The last few groups are those of constraints.
     """
     values = {described(fields["manifold"]): fields["params"] for fields in manifolds}
     fixed = {described(fields["manifold"]): fields["fixed"] for fields in manifolds}
@@ -216,6 +252,7 @@ def _read_solution(
         counts[declaration.kind.manifold] += declaration.count
     space = Space(declared, values, fixed, retractions={})
     rows = [LinearRows(g["whitened"], g["jacobians"], g["weights"], g["blocks"], g["widths"], space) for g in groups]
+    first_constraint = len(rows) - constraint_groups
 
     solution = object.__new__(Solution)
     solution.cost = cost
@@ -223,11 +260,19 @@ def _read_solution(
     solution.reason = reason
     solution.history = history
     solution.iterations = len(history) - 1
+    solution.violation = violation
     solution._space = space
     solution._values = values
     solution._outcomes = Outcomes(**parts) if parts else Outcomes.as_one(len(space.sizes), converged, history)
     vars(solution)["_weights"] = [group["weights"] for group in groups]
     solution._terms = TermIndex(group["terms"] for group in groups)
     vars(solution)["_residuals"] = [Residuals(group["residuals"], group["whitened"]) for group in groups]
-    vars(solution)["_linearization"] = Linearization(space, cost, rows, solution._terms)
+    vars(solution)["_linearization"] = Linearization(
+        space,
+        cost,
+        rows[:first_constraint],
+        solution._terms,
+        constraints=LinearConstraints(rows[first_constraint:]),
+        active_set=ActiveSet(**active_set) if active_set else None,
+    )
     return solution

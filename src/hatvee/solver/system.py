@@ -10,6 +10,8 @@ import numpy as np
 from hatvee.errors import InputError
 from hatvee.groups import Manifold
 from hatvee.lazy import lazy
+from hatvee.solver.constraints import Constraints
+from hatvee.solver.linear_rows import LinearRows
 from hatvee.solver.partition import Partition
 from hatvee.solver.rows import Rows
 from hatvee.solver.space import Space, Values
@@ -41,9 +43,12 @@ class System:
     If the system `like` has been analysed and has the same graph, this one shares that analysis.
     """
 
-    def __init__(self, space: Space, rows: list[Rows], like: System | None = None):
+    def __init__(
+        self, space: Space, rows: list[Rows], like: System | None = None, constraints: Constraints | None = None
+    ):
         self.space = space
         self.rows = rows
+        self.constraints = constraints  # they are not among the rows
         self._like: Structure | None = None if like is None else vars(like).get("structure")
 
     @lazy
@@ -61,6 +66,22 @@ class System:
     def partition(self) -> Partition:
         """The independent parts."""
         return Partition(self.space, self.rows, self.cliques)
+
+    @property
+    def joined(self) -> System:
+        """The system whose graph has the constraints' rows too, after its own. They cost nothing there."""
+        return self if self.constraints is None else self._with_slack_penalties
+
+    @lazy
+    def _with_slack_penalties(self) -> System:
+        assert self.constraints is not None
+        limits = self.constraints.limits
+        return System(self.space, self.rows + self.constraints.penalties(limits, np.zeros(len(limits.lower))))
+
+    def linear_rows(self, rows: Rows, values: Values, weights: np.ndarray | None = None) -> LinearRows:
+        """Rows over this system's space, linearized."""
+        r, J = rows.linearized(values)
+        return LinearRows(r, J, weights, self.cliques(rows), rows.widths, self.space)
 
     def cliques(self, rows: Rows) -> np.ndarray:
         """The blocks that each row touches."""

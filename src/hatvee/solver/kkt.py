@@ -1,0 +1,78 @@
+"""Linear equations under constraints: B x + Aᵀy = b and A x = t, over the active entries.
+
+B is semidefinite and the rows of A may depend on each other, so the Karush-Kuhn-Tucker matrix has no Cholesky factor.
+But B + AᵀSA has one, where S holds a stiff spring for each active entry. The method of multipliers then removes what
+the springs give.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from hatvee.solver.constraints import LinearConstraints
+from hatvee.solver.space import Space
+from hatvee.sparse import Cholesky, Structure
+
+STIFF = 1e7  # a spring, as a multiple of its entry's own stiffness. It leaves B nine digits.
+REFINEMENTS = 30  # at most
+SETTLED = 1e-13  # they end once no spring's energy exceeds the square of this fraction of the first
+SOFTEST = 1e-4  # no coordinate of the metric is softer than this fraction of the typical one in its part
+
+
+def metric(diagonal: np.ndarray, parts: np.ndarray) -> np.ndarray:
+    """The diagonal of H, made positive, given the part of each coordinate. It measures steps whatever their units."""
+    seen = diagonal > 0
+    counts = np.bincount(parts, seen)
+    typical = np.exp(np.bincount(parts, np.log(np.where(seen, diagonal, 1.0))) / np.maximum(counts, 1))[parts]
+    return np.where(seen, np.maximum(diagonal, SOFTEST * typical), typical)
+
+
+def own_stiffness(constraints: LinearConstraints, metric: np.ndarray, held: np.ndarray) -> np.ndarray:
+    """For each entry, the square of the shortest step that changes it by 1. It is 0 if no step changes it."""
+    compliance = constraints.absolute_times(~held / metric, power=2)
+    return np.divide(1.0, compliance, out=np.zeros_like(compliance), where=compliance > 1e-290)
+
+
+class Balance(NamedTuple):
+    """A solution of the equations. Each array has a column for each right-hand side."""
+
+    x: np.ndarray
+    y: np.ndarray  # the reactions; zero for entries that are not active
+
+
+class KKTSolver:
+    """Solves the equations with a `factor` of B + AᵀSA, for S = diag(`springs`)."""
+
+    def __init__(self, factor: Cholesky, constraints: LinearConstraints, springs: np.ndarray):
+        self._factor = factor
+        self._constraints = constraints
+        self._springs = springs[:, None]
+
+    @classmethod
+    def of_metric(
+        cls, space: Space, constraints: LinearConstraints, active: np.ndarray, metric: np.ndarray, held: np.ndarray
+    ) -> KKTSolver | None:
+        """The solver for B = diag(metric), which gives shortest steps. None if A is not finite."""
+        springs = STIFF * active * own_stiffness(constraints, metric, held)
+        groups = constraints.springs(springs)
+        matrix = Structure(space.sizes, [rows.cliques for rows in groups]).matrix()
+        for group, rows in enumerate(groups):
+            matrix.add_rows(group, rows.widths, rows.J, rows.r)
+        factor = matrix.cholesky()
+        return cls(factor, constraints, springs) if factor.factorize(metric, held) else None
+
+    def solve(self, b: np.ndarray, t: np.ndarray | float = 0.0) -> Balance:
+        """For b of shape (size, k) and t of shape (entries, k). If no x meets t, this one comes nearest."""
+        A = self._constraints
+        y = np.zeros((len(self._springs), b.shape[1]))
+        energies: list[float] = []
+        while True:
+            x = self._factor.solve(b - A.transpose_times(y - self._springs * t))
+            stretch = A.times(x) - t
+            y += self._springs * stretch
+            energies.append(float(np.sum(self._springs * stretch**2)))
+            falling = len(energies) == 1 or SETTLED**2 * energies[0] < energies[-1] < 0.9 * energies[-2]
+            if not falling or len(energies) > REFINEMENTS:
+                return Balance(x, y)
