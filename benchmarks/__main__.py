@@ -17,6 +17,7 @@ SECTIONS = [
     "posegraphs",
     "robust",
     "problems",
+    "parts",
     "scaling",
     "groups",
     "single",

@@ -59,6 +59,18 @@ def residual_rows(n=5000, checked=100):
         yield compare(f"One row of {n:,}", ours, {name: Call(partial(graph.linearize, values), their_rows, per=n)})
 
 
+def pose_by_gtsam(points, pixels):
+    n = len(points)
+    graph, values, calibration = gtsam.NonlinearFactorGraph(), gtsam.Values(), gtsam.Cal3_S2()
+    unit = gtsam.noiseModel.Unit.Create(2)
+    values.insert(n, gtsam.Pose3())
+    for k, (point, pixel) in enumerate(zip(points, pixels, strict=True)):
+        values.insertPoint3(k, point)
+        graph.add(gtsam.NonlinearEqualityPoint3(k, point))
+        graph.add(gtsam.GenericProjectionFactorCal3_S2(pixel, unit, n, k, calibration))
+    return 2 * graph.error(gtsam.GaussNewtonOptimizer(graph, values).optimize())
+
+
 def camera_pose(n=20):
     """The pose of a calibrated camera from the images of known points."""
     points = rng.standard_normal((n, 3)) + [0, 0, 6]
@@ -78,17 +90,10 @@ def camera_pose(n=20):
         p = Rotation.from_rotvec(x[:3]).apply(points) + x[3:]
         return (p[:, :2] / p[:, 2:] - pixels).ravel()
 
-    def by_gtsam():
-        graph, values, calibration = gtsam.NonlinearFactorGraph(), gtsam.Values(), gtsam.Cal3_S2()
-        unit = gtsam.noiseModel.Unit.Create(2)
-        values.insert(n, gtsam.Pose3())
-        for k, (point, pixel) in enumerate(zip(points, pixels, strict=True)):
-            values.insertPoint3(k, point)
-            graph.add(gtsam.NonlinearEqualityPoint3(k, point))
-            graph.add(gtsam.GenericProjectionFactorCal3_S2(pixel, unit, n, k, calibration))
-        return 2 * graph.error(gtsam.GaussNewtonOptimizer(graph, values).optimize())
-
-    peers = {"SciPy least_squares": lambda: 2 * least_squares(errors, np.zeros(6), method="lm").cost, "GTSAM": by_gtsam}
+    peers = {
+        "SciPy least_squares": lambda: 2 * least_squares(errors, np.zeros(6), method="lm").cost,
+        "GTSAM": partial(pose_by_gtsam, points, pixels),
+    }
     return compare(f"Camera pose from {n} points", ours, peers, 1e-5)
 
 

@@ -37,16 +37,21 @@ def is_light(graph: Graph) -> bool:
     return sum(map(work, graph.nodes)) <= max(MAX_WORK, _NODE_WORK * len(graph.nodes))
 
 
-@np.errstate(all="ignore")
 def unroll(graph: Graph) -> Line | None:
     """The straight line, or None if it would be too long."""
     numbers = sum(x.size for x in graph.inputs + graph.outputs)
     if numbers > MAX_NUMBERS or not is_light(graph):
         return None
-    line = as_line([array.ravel().tolist() for array in graph.walk(as_scalars(graph.inputs), ScalarArrays().apply)])
+    line = straight_line(graph)
     only_moves = numbers > max(MAX_MOVED, len(line.operations) / 2)
     is_short = len(line.operations) <= MAX_OPERATIONS or is_scattered(line, len(graph.nodes))
     return line if is_short and not only_moves else None
+
+
+@np.errstate(all="ignore")
+def straight_line(graph: Graph) -> Line:
+    """The line of a graph that has no step, however long it is."""
+    return as_line([array.ravel().tolist() for array in graph.walk(as_scalars(graph.inputs), ScalarArrays().apply)])
 
 
 def is_scattered(line: Line, nodes: int) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from hatvee.lazy import lazy
 from hatvee.solver import lockstep
 from hatvee.solver.alone import Alone
+from hatvee.solver.lanes import Lanes, find_families
 from hatvee.solver.lockstep import Lockstep
 from hatvee.solver.outcomes import Ledger, Outcomes
 from hatvee.solver.space import Values
@@ -67,11 +68,15 @@ def descend(
     return _so_far(ledger, out_of_iterations)
 
 
-def _share_out(ledger: Ledger) -> tuple[list[Lockstep], np.ndarray]:
+def _share_out(ledger: Ledger) -> tuple[list[Lanes | Lockstep], np.ndarray]:
     """The methods that advance several parts together, and the parts that none of them takes."""
     partition = ledger.system.partition
-    methods = []
-    parts = ledger.parts
+    families = find_families(ledger.system, ledger.parts)
+    methods: list[Lanes | Lockstep] = [Lanes(ledger, family) for family in families]
+    left = ledger.running.copy()
+    for family in families:
+        left[family.parts] = False
+    parts = left.nonzero()[0]
     if len(parts) >= lockstep.FEWEST:
         suited = partition.sizes <= lockstep.LARGEST
         for rows, members in zip(ledger.system.rows, partition.rows, strict=True):

@@ -102,7 +102,7 @@ class _Batch:
         last_step = stopping.is_worth_last_step(promised, gained, cost, ledger.tolerance, self.iteration == 0)
 
         # Late in a solve, a step that gains less than it promised no longer decides which minimum is reached.
-        late = (promised < secants.LATE * abs(cost)) & trust_region.is_acceptable(gained, promised)
+        late = secants.is_late(promised, cost) & trust_region.is_acceptable(gained, promised)
         going_on = usable & ~ended & (trust_region.is_well_predicted(gained, promised) | late)
         going_on &= self.iteration < PATIENCE
         moved = going_on | (converged & last_step)

@@ -7,16 +7,19 @@ part, and L-BFGS adds it, with H⁻¹ as its first guess. This takes no further 
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from hatvee.solver.interfaces import LinearModel, Step
 from hatvee.solver.krylov import dot
+from hatvee.solver.stopping import Mask, Numbers
 
 MEMORY = 5  # steps
 LATE = 0.1  # secants are worth a try after a step that promised less than this fraction of the cost,
 MISS = 0.05  # if it missed its promise by this fraction
+STRETCH = 4  # where the cost curves downwards, a step so many times longer gains more
 
 
 class _Departure(NamedTuple):
@@ -27,7 +30,7 @@ class _Departure(NamedTuple):
     taken: np.ndarray
 
 
-class _Pair(NamedTuple):
+class Pair(NamedTuple):
     s: np.ndarray  # a step that was taken
     y: np.ndarray  # the change of the gradient along it
     z: np.ndarray  # H⁻¹y, from the change of the Gauss-Newton step
@@ -38,13 +41,12 @@ class Secants:
     """The last few steps of one solve."""
 
     def __init__(self) -> None:
-        self._pairs: deque[_Pair] = deque(maxlen=MEMORY)
+        self._pairs: deque[Pair] = deque(maxlen=MEMORY)
         self._departure: _Departure | None = None
 
     def record(self, model: LinearModel, step: Step, taken: np.ndarray, gained: float, promised: float) -> None:
         """Note the move `taken` from the point of this model and step, if convergence looks slow."""
-        missed = abs(gained - promised) > MISS * promised
-        if step.decrease() < LATE * abs(model.point.cost) and (self._pairs or missed):
+        if is_late(step.decrease(), model.point.cost) and (self._pairs or has_missed(gained, promised)):
             self._departure = _Departure(model.gradient, step.delta, taken)
         else:
             self.forget()
@@ -61,20 +63,35 @@ class Secants:
             y = gradient - departure.gradient
             sy = dot(departure.taken, y)
             if not sy > 0:
-                return 4 * newton  # the cost curves downwards, so a longer step gains more
-            self._pairs.append(_Pair(departure.taken, y, departure.newton - newton, sy))
-        return self._two_loop_recursion(gradient, newton) if self._pairs else None
+                return STRETCH * newton
+            self._pairs.append(Pair(departure.taken, y, departure.newton - newton, sy))
+        return two_loop_recursion(self._pairs, gradient, newton, dot) if self._pairs else None
 
-    def _two_loop_recursion(self, gradient: np.ndarray, newton: np.ndarray) -> np.ndarray:
-        q = -gradient
-        delta = newton.copy()  # H⁻¹q throughout the first loop
-        alphas = []
-        for pair in reversed(self._pairs):
-            alpha = dot(pair.s, q) / pair.sy
-            q -= alpha * pair.y
-            delta -= alpha * pair.z
-            alphas.append(alpha)
-        for pair, alpha in zip(self._pairs, reversed(alphas), strict=True):
-            beta = dot(pair.y, delta) / pair.sy
-            delta += (alpha - beta) * pair.s
-        return delta
+
+# These have no branches, so they serve traced values too.
+
+
+def is_late(promised: Numbers, cost: Numbers) -> Mask:
+    return promised < LATE * np.abs(cost)
+
+
+def has_missed(gained: Numbers, promised: Numbers) -> Mask:
+    return np.abs(gained - promised) > MISS * promised
+
+
+def two_loop_recursion(
+    pairs: Sequence[Pair], gradient: np.ndarray, newton: np.ndarray, dot: Callable[[np.ndarray, np.ndarray], float]
+) -> np.ndarray:
+    """The step of L-BFGS, from the pairs with the oldest first."""
+    q = -gradient
+    delta = newton.copy()  # H⁻¹q throughout the first loop
+    alphas = []
+    for pair in reversed(pairs):
+        alpha = dot(pair.s, q) / pair.sy
+        q -= alpha * pair.y
+        delta -= alpha * pair.z
+        alphas.append(alpha)
+    for pair, alpha in zip(pairs, reversed(alphas), strict=True):
+        beta = dot(pair.y, delta) / pair.sy
+        delta += (alpha - beta) * pair.s
+    return delta

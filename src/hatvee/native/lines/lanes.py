@@ -55,6 +55,13 @@ class LaneFunction(ir.Function):
             x = low + high
         return self._lane(x, 0)
 
+    def concatenate(self, vectors: Sequence[ir.Value], length: int) -> ir.Value:
+        """One vector from a power of two of them, each of this length."""
+        while len(vectors) > 1:
+            length *= 2
+            vectors = [self.shuffle(a, b, range(length)) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
+        return vectors[0]
+
     def frexp(self, x: ir.Value) -> tuple[ir.Value, ir.Value]:
         """m in [1, 2) and e, with x = m 2ᵉ, for a positive x that is neither subnormal nor infinite."""
         info = np.finfo(self.dtype)

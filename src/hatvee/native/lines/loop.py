@@ -10,19 +10,11 @@ the spare lanes repeat the last row. The result is 1 if the line's extra output,
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
-from hatvee.expr import CONDITIONS
-from hatvee.expr.graph import arguments, ordered
 from hatvee.expr.scalars import Line, Scalar
 from hatvee.native import ir
-from hatvee.native.lines.branches import Branch, branches
-from hatvee.native.lines.elementary import emit
-from hatvee.native.lines.lanes import LaneFunction
 from hatvee.native.lines.signature import Signature
-
-_CACHE_LINE = 64
-_ATTRIBUTES = f"noinline alignstack({_CACHE_LINE})"  # or a vector that is spilled may straddle two cache lines
+from hatvee.native.lines.writing import CACHE_LINE, LineFunction
 
 
 def loop(line: Line, signature: Signature, vector_bytes: int, ahead: int = 0) -> ir.Function:
@@ -47,15 +39,12 @@ def loop(line: Line, signature: Signature, vector_bytes: int, ahead: int = 0) ->
     return code
 
 
-class _Loop(LaneFunction):
+class _Loop(LineFunction):
     """The loop, while its body is being written."""
 
     def __init__(self, line: Line, signature: Signature, vector_bytes: int):
         lanes = vector_bytes // signature.dtype.itemsize
-        super().__init__("loop", [ir.INT, ir.INT, ir.POINTER, ir.POINTER], _ATTRIBUTES, signature.dtype, lanes)
-        self._branches = branches(line)
-        self._vectors: dict[Scalar | float, ir.Value] = {}
-        self._seen: set[Scalar | float] = set()
+        super().__init__("loop", [ir.INT, ir.INT, ir.POINTER, ir.POINTER], line, signature.dtype, lanes)
         self._sums: dict[Scalar | float, ir.Value] = {}
         self._carried: list[tuple[ir.Value, ir.Value]] = []  # each phi node, and its value after a turn
 
@@ -79,37 +68,8 @@ class _Loop(LaneFunction):
         self._row = self._carry(ir.INT, begin)  # the first row that is still to do
         self.first_row = self.intrinsic("smin", self._row, last_start)  # the row in lane 0
 
-    def compute(self, result: Scalar | float) -> ir.Value:
-        for value in ordered([result], self._seen, lambda value: arguments(self._branches.get(value, value))):
-            if value in self._branches:
-                self._write_branch(self._branches[value])
-            else:
-                self._write(value)
-        return self._vectors[result]
-
-    def _write(self, value: Scalar | float) -> None:
-        if not isinstance(value, Scalar):
-            self._vectors[value] = self.constant(self.vector, value)
-        elif value.op == "input":
-            number, position = value.place
-            self._vectors[value] = self.inputs[number].load(position)
-        else:
-            self._vectors[value] = emit(self, value.op, [self._vectors[arg] for arg in value.args])
-
-    def _write_branch(self, branch: Branch) -> None:
-        def work() -> list[ir.Value]:
-            for value in branch.operations:
-                self._write(value)
-            return [self._vectors[value] for value in branch.results]
-
-        test = self._vectors[branch.test]
-        skipped = [
-            self.constant(test.type, False) if value.op in CONDITIONS else self.constant(self.vector, 1.0)
-            for value in branch.results
-        ]
-        results = self.if_any(test if branch.outcome else ~test, work, skipped)
-        self._vectors.update(zip(branch.results, results, strict=True))
-        self._seen.update(branch.operations)
+    def load_input(self, number: int, position: int) -> ir.Value:
+        return self.inputs[number].load(position)
 
     def accumulate(self, value: Scalar | float) -> ir.Value:
         """Each lane's running sum of a value. A lane that repeats a row adds nothing."""
@@ -176,14 +136,14 @@ class _Operand:
         """Store a piece of each row, from a vector for each of its numbers."""
         code = self.code
         by_row = [k * code.lanes + lane for lane in range(code.lanes) for k in range(self.piece)]
-        pieces = code.shuffle(self._concatenate(vectors, code.lanes), None, by_row)
+        pieces = code.shuffle(self.code.concatenate(vectors, code.lanes), None, by_row)
         for lane, place in enumerate(self._places(start)):
             code.store(code.shuffle(pieces, None, range(lane * self.piece, (lane + 1) * self.piece)), place)
 
     def prefetch(self, ahead: int) -> None:
         code = self.code
         first = code.offset(self._address, (code.first_row + ahead) * self._stride)
-        for offset in range(0, code.lanes * self.size * code.dtype.itemsize, _CACHE_LINE):
+        for offset in range(0, code.lanes * self.size * code.dtype.itemsize, CACHE_LINE):
             code.prefetch(code.offset(first, offset))
 
     def store_totals(self, vectors: list[ir.Value]) -> None:
@@ -193,17 +153,10 @@ class _Operand:
 
     def _load_pieces(self, start: int) -> ir.Value:
         type = ir.vector(self.piece, self.code.scalar)
-        return self._concatenate([self.code.load(type, place) for place in self._places(start)], self.piece)
+        return self.code.concatenate([self.code.load(type, place) for place in self._places(start)], self.piece)
 
     def _places(self, start: int) -> list[ir.Value]:
         """The address of this position in each lane's row."""
         code = self.code
         first = code.offset(self._address, code.first_row * self._stride)
         return [code.offset(code.offset(first, offset), start, code.scalar) for offset in self._lane_offsets]
-
-    def _concatenate(self, vectors: Sequence[ir.Value], length: int) -> ir.Value:
-        """One vector from a power of two of them, each of this length."""
-        while len(vectors) > 1:
-            length *= 2
-            vectors = [self.code.shuffle(a, b, range(length)) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
-        return vectors[0]

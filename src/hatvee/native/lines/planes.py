@@ -1,0 +1,140 @@
+"""Lines on numbers that stay in their lanes from one call to the next, for a kernel that iterates.
+
+Memory is a sequence of *planes*. A plane is one vector of doubles, and holds the same number of each lane's problem.
+A kernel calls these functions by their addresses:
+
+    @update(i64 count, ptr state, ptr rows)
+    @gather(i64 count, ptr numbers, ptr counts, ptr table, ptr rows)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from hatvee.expr.graph import ordered
+from hatvee.expr.scalars import Line, Scalar
+from hatvee.native import ir, machine
+from hatvee.native.kernels.simd import LANES
+from hatvee.native.lines.lanes import LaneFunction
+from hatvee.native.lines.writing import ATTRIBUTES, LineFunction
+
+_FLOAT64 = np.dtype(np.float64)
+
+
+class Code(NamedTuple):
+    """A compiled function, which is loaded for as long as this lives."""
+
+    address: int
+    library: machine.Library
+
+
+class Column(NamedTuple):
+    """An array with an item of `size` doubles for each row. An `indirect` one is indexed by a number for each row."""
+
+    size: int
+    indirect: bool
+
+
+def compile_update(line: Line, inputs: Sequence[int], output: int, row_size: int = 0) -> Code:
+    """The line, whose `inputs` and one `output` begin at these planes of the state.
+
+    With a `row_size`, the line has one more input, a row of so many planes. It then runs for `count` rows in turn.
+    """
+    code = _Update(line, inputs, output, row_size)
+    if row_size:
+        code.compute_ahead()
+        with code.counting(code.arguments[0]) as row:
+            code.row = code.offset(code.arguments[2], row * row_size, code.vector)
+            code.store_output()
+    else:
+        code.store_output()
+    code.finish(0)
+    return _load(code)
+
+
+def compile_gather(columns: Sequence[Column]) -> Code:
+    """A function that copies `count` rows of the columns into planes, side by side, for each lane.
+
+    Row i of a lane is row `numbers[i * LANES + lane]` of the columns. It ends with one more plane, which is 1 if i is
+    below that lane's entry of `counts`, and else 0. The `table` holds each column's address and stride in bytes, and
+    after those of an indirect column, the address and stride of its indices.
+    """
+    code = LaneFunction("gather", [ir.INT, *[ir.POINTER] * 4], ATTRIBUTES, _FLOAT64, LANES)
+    count, numbers, counts, table, planes = code.arguments
+    entries = iter(range(4 * len(columns)))
+
+    def read_table() -> tuple[ir.Value, ir.Value]:
+        address = code.load(ir.POINTER, code.offset(table, next(entries), ir.INT))
+        return address, code.load(ir.INT, code.offset(table, next(entries), ir.INT))
+
+    arrays = [(read_table(), read_table() if column.indirect else None) for column in columns]
+    own_counts = code.load(ir.vector(LANES, ir.INT), counts)
+    with code.counting(count) as i:
+        rows = [code.load(ir.INT, code.offset(numbers, i * LANES + lane, ir.INT)) for lane in range(LANES)]
+        target = code.offset(planes, i * (sum(column.size for column in columns) + 1), code.vector)
+        for column, ((address, stride), indices) in zip(columns, arrays, strict=True):
+            items = [code.load(ir.INT, code.offset(indices[0], row * indices[1])) for row in rows] if indices else rows
+            _transpose(code, [code.offset(address, item * stride) for item in items], column.size, target)
+            target = code.offset(target, column.size, code.vector)
+        code.store(code.where(code.splat(i, LANES) < own_counts, 1.0, 0.0), target)
+    code.finish(0)
+    return _load(code)
+
+
+def _transpose(code: LaneFunction, items: list[ir.Value], size: int, target: ir.Value) -> None:
+    """From the address of an item for each lane to `size` planes, two numbers at a time."""
+    for start in range(0, size, 2):
+        piece = min(size - start, 2)
+        pieces = [code.load(ir.vector(piece, ir.DOUBLE), code.offset(item, start, ir.DOUBLE)) for item in items]
+        joined = code.concatenate(pieces, piece)
+        for k in range(piece):
+            plane = code.shuffle(joined, None, range(k, piece * LANES, piece))
+            code.store(plane, code.offset(target, start + k, code.vector))
+
+
+class _Update(LineFunction):
+    def __init__(self, line: Line, inputs: Sequence[int], output: int, row_size: int):
+        super().__init__("update", [ir.INT, ir.POINTER, ir.POINTER], line, _FLOAT64, LANES)
+        self.row = self.arguments[2]
+        self._state = self.arguments[1]
+        self._inputs = inputs
+        self._results = dict(enumerate(line.outputs[0], output))  # by plane
+        read = [value for value in line.operations if value.op == "input" and value.place[0] < len(inputs)]
+        self._read = {inputs[value.place[0]] + value.place[1]: value for value in read}  # likewise
+
+    def load_input(self, number: int, position: int) -> ir.Value:
+        if number == len(self._inputs):
+            return self.load(self.vector, self.offset(self.row, position, self.vector))
+        return self.load(self.vector, self._plane(self._inputs[number] + position))
+
+    def compute_ahead(self) -> None:
+        """Compute what is the same for all rows. Plain inputs wait, so that they take no registers."""
+        same: set[Scalar | float] = {value for plane, value in self._read.items() if plane not in self._results}
+        for value in ordered(self._results.values(), set(), self.needs):
+            if not isinstance(value, Scalar):
+                same.add(value)
+            elif value.args and same.issuperset(self.needs(value)):
+                same.add(value)
+                self.compute(value)
+
+    def store_output(self) -> None:
+        for plane, result in self._results.items():
+            old = self._read.get(plane)
+            if result is old:
+                continue
+            new = self.compute(result)
+            if old is not None:
+                self.compute(old)  # a later result may need it
+            self.store(new, self._plane(plane))
+
+    def _plane(self, plane: int) -> ir.Value:
+        return self.offset(self._state, plane, self.vector)
+
+
+def _load(function: ir.Function) -> Code:
+    source = ir.module([function])
+    library = machine.load(machine.Module(source, lambda: source, [function.name]))
+    return Code(library.addresses[function.name], library)

@@ -1,0 +1,150 @@
+"""The course of a family: smooth steps for all, the full method for the rough ones, and probes for the doubtful."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from hatvee.solver import stopping
+from hatvee.solver.lanes import state as codes
+from hatvee.solver.lanes.driver import Driver
+from hatvee.solver.lanes.families import Family
+from hatvee.solver.lanes.probes import Neighbourhoods
+from hatvee.solver.outcomes import Ledger
+from hatvee.solver.stopping import Verdict
+
+PROBED = 2**11  # parts at once, which bounds the memory of their samples
+
+
+class _Cohort(NamedTuple):
+    """Some parts of the family, and their states."""
+
+    members: np.ndarray  # positions in the family
+    records: np.ndarray  # a column for each
+
+    def chosen(self, which: np.ndarray) -> _Cohort:
+        return _Cohort(self.members[which], self.records.take(which, axis=1))
+
+
+class Lanes:
+    """The solve of one family."""
+
+    def __init__(self, ledger: Ledger, family: Family):
+        self._ledger = ledger
+        self._family = family
+        self._fields = family.layout.fields
+        self._driver = Driver(family, ledger.values, ledger.tolerance)
+        self._is_lone = len(ledger.parts) == 1  # then the reason of its verdict is shown
+        self._smooth: _Cohort | None = self._set_out()
+        self._rough: _Cohort | None = None
+        self._iteration = 0
+
+    def advance(self, limit: int) -> np.ndarray:
+        """Go on up to iteration `limit`. The result holds the parts that are handed over to the general loop."""
+        iterations = range(self._iteration + 1, limit + 1)
+        self._iteration = limit
+        handed_over = np.zeros(0, np.int64)
+        if self._smooth:
+            self._smooth, handed_over = self._run(self._smooth, True, iterations)
+        if self._rough:
+            self._rough, more = self._run(self._rough, False, iterations)
+            handed_over = np.append(handed_over, more)
+        return handed_over
+
+    def _set_out(self) -> _Cohort:
+        """Parts with about as many rows go side by side, since a vector takes as long as its longest."""
+        layout, parts, places, _ = self._family
+        space = self._ledger.system.space
+        members = np.arange(len(parts))
+        counts = self._ledger.system.partition.row_counts[parts]
+        if len(parts) > 1 and (counts != counts[0]).any():
+            members = np.argsort(counts.astype(np.int16), kind="stable")
+        records = np.zeros((layout.smooth_width if self._is_lone else layout.head_width, len(parts)))
+        for M, own, params, tangents in zip(layout.manifolds, places, layout.params, layout.tangents, strict=True):
+            records[self._fields.point][params] = self._ledger.values[M].take(own[members], axis=0).T
+            if layout.partly_fixed:
+                records[self._fields.fixed][tangents] = space.fixed_mask(M).take(own[members], axis=0).T
+        return _Cohort(members, records)
+
+    def _run(self, cohort: _Cohort, smooth: bool, iterations: range) -> tuple[_Cohort | None, np.ndarray]:
+        """Advance a cohort. The result holds what is left of it, and the parts that are handed over."""
+        ledger = self._ledger
+        parts = self._family.parts[cohort.members]
+        reached = self._driver.advance(parts, cohort.records, smooth, iterations)
+        for iteration, cost in zip(iterations, reached.tolist(), strict=False):
+            ledger.note_iteration(iteration, cost)
+        self._record(cohort, parts)
+
+        status = cohort.records[self._fields.status.start]
+        doubt = cohort.records[self._fields.doubt.start]
+        ended = status >= codes.WITHIN_TOLERANCE
+        converged = ended & (doubt == codes.NO_DOUBT) & (status != codes.STANDSTILL) | (status == codes.EXACT_FIT)
+        left = None
+        handed_over = parts[:0]
+        if not converged.all():
+            probed = np.flatnonzero(ended & ~converged & (doubt != codes.BLIND))
+            for start in range(0, len(probed), PROBED):
+                some = probed[start : start + PROBED]
+                converged[some] = self._confirm(cohort.chosen(some))
+            handed_over = parts[(ended & ~converged) | (status == codes.FAULTY)]
+            self._admit_rough(cohort.chosen(np.flatnonzero(status == codes.ROUGH)))
+            running = np.flatnonzero(status == codes.RUNNING)
+            left = cohort.chosen(running) if len(running) else None
+            parts = parts[converged]
+        ledger.running[parts] = False
+        ledger.converged[parts] = True
+        if self._is_lone and len(parts):
+            ledger.finish(parts[0], self._verdict(cohort.records[:, 0].tolist()))
+        return left, handed_over
+
+    def _record(self, cohort: _Cohort, parts: np.ndarray) -> None:
+        ledger = self._ledger
+        layout = self._family.layout
+        records = cohort.records
+        ledger.cost[parts] = records[self._fields.cost.start]
+        ledger.start_cost[parts] = records[self._fields.start_cost.start]
+        ledger.iterations[parts] = records[self._fields.iterations.start]
+        for M, places, params in zip(layout.manifolds, self._family.places, layout.params, strict=True):
+            ledger.values[M][places[cohort.members]] = records[self._fields.point][params].T
+
+    def _admit_rough(self, cohort: _Cohort) -> None:
+        """The full method sets out from the points of these parts."""
+        if not len(cohort.members):
+            return
+        layout = self._family.layout
+        records = np.zeros((layout.width, len(cohort.members)))
+        records[: layout.head_width] = cohort.records[: layout.head_width]
+        records[self._fields.status] = codes.RUNNING
+        records[self._fields.trial] = records[self._fields.point]
+        earlier = self._rough or _Cohort(cohort.members[:0], records[:, :0])
+        self._rough = _Cohort(np.append(earlier.members, cohort.members), np.hstack([earlier.records, records]))
+
+    @np.errstate(all="ignore")
+    def _confirm(self, cohort: _Cohort) -> np.ndarray:
+        """Which of these parts the probes find nothing at."""
+        state = self._family.layout.unpack(cohort.records.T)
+        suspect = np.zeros(len(cohort.members), bool)
+        if (which := np.flatnonzero(state.doubt == codes.SADDLE)).size:
+            suspect[which] = self._around(cohort.chosen(which)).may_be_saddle()
+        if (which := np.flatnonzero(state.status == codes.STANDSTILL)).size:
+            suspect[which] |= self._around(cohort.chosen(which)).has_slope()
+        return ~suspect
+
+    def _around(self, cohort: _Cohort) -> Neighbourhoods:
+        layout = self._family.layout
+        parts = self._family.parts[cohort.members]
+        return Neighbourhoods(self._driver, layout, parts, layout.unpack(cohort.records.T), self._ledger.tolerance)
+
+    def _verdict(self, record: list[float]) -> Verdict:
+        fields = self._fields
+        status = record[fields.status.start]
+        cost = record[fields.cost.start]
+        promised = record[fields.slope.start]
+        if status == codes.WITHIN_TOLERANCE:
+            return stopping.tolerance_verdict(promised, cost, self._ledger.tolerance)
+        if status == codes.WITHIN_ROUNDING:
+            return stopping.rounding_verdict(promised, record[fields.error.start])
+        if status == codes.STANDSTILL:
+            return stopping.standstill_verdict(self._ledger.tolerance)
+        return stopping.exact_fit_verdict(cost, record[fields.start_cost.start])
