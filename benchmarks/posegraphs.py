@@ -1,20 +1,27 @@
 """Loaded pose graph to optimum, with and without the certificate; a user's own residual; marginals."""
 
+import os
 from functools import cache, partial
 from itertools import product
 from operator import attrgetter
+from unittest.mock import patch
 
 import g2opy as g2o
 import gtsam
 import numpy as np
 
 import hatvee as hv
-from benchmarks import gtsam_graphs
+from benchmarks import ceres, gtsam_graphs
 from benchmarks.graphs import DIMENSION, SAME_COST, SMALL, USUAL, goal, optimum, path, records
 from benchmarks.gtsam_graphs import ORDERINGS, ROTATION_FIRST, SOLVERS
-from benchmarks.timing import Call, Disagreement, Row, Table, agree, best, compare
+from benchmarks.timing import Call, Disagreement, Row, Skipped, Table, agree, best, compare
+from hatvee import threads
 
 G2O_ITERATIONS = 15  # it has failed if it is not there by then
+CERES_SETTINGS = {  # by dimension; CHOLMOD's dense panels repay their cost only in space
+    2: [("eigen", "amd"), ("cholmod", "amd")],
+    3: [("eigen", "amd"), ("cholmod", "amd"), ("cholmod", "nesdis")],
+}
 
 
 def ours(name, objective, certify=False):
@@ -126,15 +133,52 @@ def race(name, call, settings):
     return row
 
 
+def race_ceres(name, call):
+    """The row against the best of Ceres's settings, from the file's vertices. None if it stops above the optimum."""
+    file = records(path(name))
+    (edges,) = file.edges
+    graph = file.poses.values, np.searchsorted(file.pose_ids, edges.ids), edges.values, edges.information
+    seconds = {}
+    for library, ordering in CERES_SETTINGS[DIMENSION[name]]:
+        run = ceres.solve_graph(*graph, goal(name, "g2o"), library, ordering)
+        if run.cost > goal(name, "g2o"):  # and so it would be with the other linear solvers
+            return None
+        agree(f"{name}, against Ceres", call.answer(call.once()[1]), run.cost, SAME_COST)
+        seconds[f"file start, {library}, {ordering}"] = run.seconds
+    setting = min(seconds, key=seconds.get)
+    return Row(name, best(call)[0], "Ceres", seconds[setting], setting)
+
+
+def races(name):
+    """The rows against the peers that reach the optimum, and a remark on each of the others."""
+    rows = [race(name, ours(name, "log"), gtsam_settings(gtsam_trials(name)))]
+    remarks = []
+    if settings := g2o_settings(name):
+        rows.append(race(name, ours(name, "g2o"), settings))
+    else:
+        remarks.append("g2o stops above the optimum")
+    try:
+        if row := race_ceres(name, ours(name, "g2o")):
+            rows.append(row)
+        else:
+            remarks.append("Ceres stops above the optimum")
+    except Skipped as reason:
+        remarks.append(str(reason).splitlines()[0])
+    return rows, remarks
+
+
 def fastest_solver(names=USUAL):
+    """Every peer has one thread: the wheels of GTSAM and g2o are built without more."""
     for name in names:
-        rows = [race(name, ours(name, "log"), gtsam_settings(gtsam_trials(name)))]
-        if settings := g2o_settings(name):
-            rows.append(race(name, ours(name, "g2o"), settings))
-        row, *other = sorted(rows, key=attrgetter("theirs"))
-        row.note += (
-            f"; ratio {other[0].ratio:.2g} against {other[0].peer}" if other else "; g2o stops above the optimum"
-        )
+        rows, remarks = races(name)
+        row, *others = sorted(rows, key=attrgetter("theirs"))
+        sharing = f"threads {threads.count()} against 1"
+        if threads.count() > 1:
+            with patch.dict(os.environ, HATVEE_THREADS="1"):
+                (alone,) = best(ours(name, "log" if row.peer == "GTSAM" else "g2o"))
+            sharing += f", and ratio {row.theirs / alone:.2g} on one each"
+        ratios = [f"ratio {other.ratio:.2g} against {other.peer}" for other in others]
+        row.note = "; ".join([row.note, sharing, *ratios, *remarks])
         yield row
 
 
@@ -233,7 +277,7 @@ def marginals():
 
 
 TABLES = [
-    Table(fastest_solver, least=1.5, mean=5),
+    Table(fastest_solver, least=2.3, mean=7),
     Table(small_graphs),
     Table(building, least=1),
     Table(gauss_newton, least=3),
