@@ -19,9 +19,12 @@ from hatvee.native.kernels.language import Pointer, inline, operation
 from hatvee.native.kernels.simd import COLUMNS, LANES, VECTORS, Size, Vectors, require_doubles
 
 _ZEROS = np.zeros(PADDING)
+_ROWS = LANES * VECTORS  # in a whole tile
+_BAND = 32  # rows of A that stay in the cache while all columns of B pass
 _WIDEST = 9  # columns in a tile, which has fewer than `VECTORS` vectors if it has more than `COLUMNS`
 _TABLE = "hatvee_tiles"  # kernels find it by name, since an address could not be kept on disk
-_TABLE_SHAPE = VECTORS + 2, _WIDEST + 2  # by vectors and columns; the last of each stands for "more"
+_TABLE_SHAPE = _ROWS + 2, _WIDEST + 2  # by rows and columns; the last of each stands for "more"
+_CHEAP_MASKS = LANES == 8  # without AVX-512, a store through a mask takes as long as several plain ones
 
 
 class _Product(NamedTuple):
@@ -130,8 +133,7 @@ def _call_tile(code: ir.Function, product: _Product) -> None:
     """Call the function that the table has for the product's shape."""
     args = [code.convert(arg, type) for arg, type in zip(product, _PARAMETERS, strict=True)]
     m, n = args[:2]
-    vectors = code.binary("udiv", m + (LANES - 1), LANES)
-    row = code.intrinsic("smin", vectors, _TABLE_SHAPE[0] - 1)
+    row = code.intrinsic("smin", m, _TABLE_SHAPE[0] - 1)
     column = code.intrinsic("smin", n, _TABLE_SHAPE[1] - 1)
     entry = code.offset(code.symbol(_TABLE), row * _TABLE_SHAPE[1] + column, ir.POINTER)
     code.call(ir.VOID, code.load(ir.POINTER, entry), *args)
@@ -143,37 +145,42 @@ def _new_function(name: str) -> tuple[ir.Function, _Product]:
     return code, _Product(*args)
 
 
-def _one_tile(vectors: int, columns: int) -> ir.Function:
-    """The function for one shape of tile. Its last vector may be partly filled."""
-    code, product = _new_function(f"tile_{vectors}_{columns}")
-    heights = [*[LANES] * (vectors - 1), product.m - (vectors - 1) * LANES]
-    _write_tile(Vectors(code), product, heights, columns)
+def _one_tile(vectors: int, columns: int, masked: bool) -> ir.Function:
+    """The function for one shape of tile. If it is `masked`, its last vector may be partly filled."""
+    code, product = _new_function(f"tile_{vectors}_{columns}_{masked}")
+    last = product.m - (vectors - 1) * LANES if masked else LANES
+    _write_tile(Vectors(code), product, [*[LANES] * (vectors - 1), last], columns)
     code.finish()
     return code
 
 
 def _tile_by_tile() -> ir.Function:
-    """The function for every other shape."""
+    """The function for every other shape. Within a band of rows it goes down the columns, as they lie in memory."""
     code, product = _new_function("tile_by_tile")
-    with code.counting(product.m, LANES * VECTORS) as i, code.counting(product.n, COLUMNS) as j:
-        tile = product._replace(
-            m=code.intrinsic("smin", product.m - i, LANES * VECTORS),
-            n=code.intrinsic("smin", product.n - j, COLUMNS),
-            A=product.A.at(i),
-            B=product.B.at(j * product.across),
-            C=product.C.at(i + j * product.ldc),
-        )
-        _call_tile(code, tile)
+    with code.counting(product.m, _BAND) as top, code.counting(product.n, COLUMNS) as j:
+        rows = code.intrinsic("smin", product.m - top, _BAND)
+        with code.counting(rows, _ROWS) as i:
+            tile = product._replace(
+                m=code.intrinsic("smin", rows - i, _ROWS),
+                n=code.intrinsic("smin", product.n - j, COLUMNS),
+                A=product.A.at(top + i),
+                B=product.B.at(j * product.across),
+                C=product.C.at(top + i + j * product.ldc),
+            )
+            _call_tile(code, tile)
     code.finish()
     return code
 
 
 def _table_source() -> str:
     general = _tile_by_tile()
+    one_tile = cache(_one_tile)
     table = []
-    for vectors, columns in np.ndindex(_TABLE_SHAPE):
+    for rows, columns in np.ndindex(_TABLE_SHAPE):
+        vectors = -(-rows // LANES)
         fits = vectors <= VECTORS and columns <= _WIDEST and 0 < vectors * columns <= VECTORS * COLUMNS
-        table.append(_one_tile(vectors, columns) if fits else general)
+        masked = _CHEAP_MASKS or rows % LANES > 0
+        table.append(one_tile(vectors, columns, masked) if fits else general)
     return ir.module(list(dict.fromkeys(table)), {_TABLE: table})
 
 
