@@ -5,7 +5,7 @@ A root is a vector, for all rows or for each. It holds the diagonal of R, or els
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import NoReturn
 
@@ -80,7 +80,7 @@ def _sigma_root(what: str, sigma: np.ndarray, m: int) -> np.ndarray:
 
 
 def _covariance_root(what: str, C: np.ndarray) -> np.ndarray:
-    root, sound = _root_formula(_inverse_root, C.shape[-1])(C)
+    root, sound = root_formula("covariance", C.shape[-1])(C)
     if not sound.all():
         _check_rules(what, C, sound == 0, weights.RULES[:-1])
         _refuse(what, C, sound == 0, "it must be positive definite")
@@ -88,8 +88,7 @@ def _covariance_root(what: str, C: np.ndarray) -> np.ndarray:
 
 
 def _information_root(what: str, W: np.ndarray) -> np.ndarray:
-    m = W.shape[-1]
-    root, sound = _root_formula(semidefinite_root if m <= UNROLLED else _definite_root, m)(W)
+    root, sound = root_formula("information", W.shape[-1])(W)
     if not sound.all():
         # Without pivoting, Cholesky cannot tell some semidefinite matrices from indefinite ones. Eigenvalues can.
         doubtful = np.asarray(sound == 0)
@@ -116,7 +115,12 @@ def _refuse(what: str, array: np.ndarray, wrong: np.ndarray | np.bool_, rule: st
 
 
 @cache
-def _root_formula(factorize: Callable[[Array], tuple[Array, Array]], m: int) -> Formula:
+def root_formula(noise: str, m: int) -> Formula:
+    """For a "covariance" or an "information" of shape (m, m)."""
+    factorize = semidefinite_root if m <= UNROLLED else _definite_root
+    if noise == "covariance":
+        factorize = _inverse_root
+
     def root(A: Array) -> tuple[Array, Array]:
         R, sound = factorize(A)
         return _upper(R), sound

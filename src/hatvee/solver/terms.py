@@ -126,13 +126,13 @@ def bind(
     data += [residual.captured, _per_row(root, batch, root.shape[-1:])]
 
     bounds = loss.bounds(batch, m) if isinstance(loss, Graduated) else None
-    return BoundTerm(Term(name, batch, residual.shape), residual, variables, data, _recorded_loss(loss, name), bounds)
+    return BoundTerm(Term(name, batch, residual.shape), residual, variables, data, loss_as_recorded(loss, name), bounds)
 
 
 _unchanging_loss = lru_cache(maxsize=64)(record_loss)
 
 
-def _recorded_loss(loss: Loss | None, name: str) -> RecordedFunction | None:
+def loss_as_recorded(loss: Loss | None, name: str) -> RecordedFunction | None:
     if loss is None or isinstance(loss, Graduated):
         return None
     if isinstance(loss, type) or not callable(loss):

@@ -152,7 +152,7 @@ def _rotate_row(panels: Panels, work: _Work, leading: int) -> int:
             work.row[work.columns[i]] = 0.0
         for c in range(width):
             if abs(work.packed[c]) > UNDERFLOW:
-                _rotate(height - c, at(work.L, panels.start[p] + c * (height + 1)), at(work.packed, c))
+                rotate(height - c, at(work.L, panels.start[p] + c * (height + 1)), at(work.packed, c))
                 operations += height - c
         operations += 4 * height
 
@@ -165,7 +165,7 @@ def _rotate_row(panels: Panels, work: _Work, leading: int) -> int:
 
 
 @inline
-def _rotate(n: int, x: Pointer, y: Pointer) -> None:
+def rotate(n: int, x: Pointer, y: Pointer) -> None:
     """Turn two rows so that y begins with zero."""
     norm = math.sqrt(x[0] ** 2 + y[0] ** 2)
     cosine = x[0] / norm

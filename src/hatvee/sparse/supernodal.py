@@ -50,13 +50,13 @@ class _Job(NamedTuple):
 class _Scratch(NamedTuple):
     """One thread's own memory."""
 
-    where: Pointer  # for `_Target`
+    where: Pointer  # for `Target`
     heads: Pointer  # and these two for `_Pieces`
     levels: Pointer
     square: Pointer  # the top of a strip
 
 
-class _Target(NamedTuple):
+class Target(NamedTuple):
     """The panel that a thread is computing."""
 
     values: Pointer
@@ -143,7 +143,7 @@ def _factorize(entries: Entries, panels: Panels, job: _Job, tasks: Pointer, coun
         for p in range(low, tasks[2 * task + 1]):
             first, width, height = extent(panels, p)
             probes = at(job.probes, PROBES * first)
-            target = _Target(at(job.L, panels.start[p]), width, height, scratch.where, probes, job.freeze)
+            target = Target(at(job.L, panels.start[p]), width, height, scratch.where, probes, job.freeze)
             _load(entries, panels, job, p, target)
 
             for update in range(panels.updates.start[p], panels.updates.start[p + 1]):
@@ -158,14 +158,14 @@ def _factorize(entries: Entries, panels: Panels, job: _Job, tasks: Pointer, coun
                 diagonal = block_rows(entries, job.diagonal, 1, j)
                 for c in range(0, size, COLUMNS):
                     columns = run_length(size, c, COLUMNS)
-                    if not _finish_strip(target, target.where[j] + c, columns, at(diagonal, c), scratch.square):
+                    if not finish_strip(target, target.where[j] + c, columns, at(diagonal, c), scratch.square):
                         publish(job.failed)
                         return
             publish(at(job.done, p))
 
 
 @inline
-def _load(entries: Entries, panels: Panels, job: _Job, p: int, target: _Target) -> None:
+def _load(entries: Entries, panels: Panels, job: _Job, p: int, target: Target) -> None:
     """Set panel p to its columns of H, and draw its probes."""
     for q in range(panels.row_start[p], panels.row_start[p + 1]):
         short_loop()
@@ -193,11 +193,11 @@ def _load(entries: Entries, panels: Panels, job: _Job, p: int, target: _Target) 
         for c in range(length(panels.offset, j)):
             target.values[(left + c) * (target.height + 1)] = diagonal[c]
             if target.freeze:
-                _draw_probes(begin(panels.offset, j) + c, diagonal[c], at(target.probes, PROBES * (left + c)))
+                draw_probes(begin(panels.offset, j) + c, diagonal[c], at(target.probes, PROBES * (left + c)))
 
 
 @inline
-def _draw_probes(column: int, variance: float, probes: Pointer) -> None:
+def draw_probes(column: int, variance: float, probes: Pointer) -> None:
     """Uniform numbers of this variance: the bytes of a hash of their column."""
     bits = (column + 1) * 0x2545F4914F6CDD1D
     bits = (bits ^ (bits >> 29)) * 0x369DEA0F31A53F85
@@ -207,7 +207,7 @@ def _draw_probes(column: int, variance: float, probes: Pointer) -> None:
 
 
 @inline
-def _apply_update(panels: Panels, job: _Job, update: int, scratch: _Scratch, target: _Target) -> None:
+def _apply_update(panels: Panels, job: _Job, update: int, scratch: _Scratch, target: Target) -> None:
     """Subtract an earlier panel's part: block by block if it is small, else in runs that are contiguous in both."""
     earlier = panels.updates.source[update]
     first, width, height = extent(panels, earlier)
@@ -238,7 +238,7 @@ def _apply_update(panels: Panels, job: _Job, update: int, scratch: _Scratch, tar
 
 
 @inline
-def _subtract(source: _Source, pieces: _Pieces, target: _Target) -> None:
+def _subtract(source: _Source, pieces: _Pieces, target: Target) -> None:
     """Subtract (piece b)(piece a)ᵀ, for each piece a in the target's columns and each b from a on."""
     depth = source.width
     for a in range(pieces.low, pieces.high):
@@ -261,7 +261,7 @@ def _subtract(source: _Source, pieces: _Pieces, target: _Target) -> None:
 
 
 @inline
-def _finish_strip(target: _Target, left: int, n: int, diagonal: Pointer, square: Pointer) -> bool:
+def finish_strip(target: Target, left: int, n: int, diagonal: Pointer, square: Pointer) -> bool:
     """For n columns: subtract the panel's earlier ones, factor their top square T, and divide the rest by it."""
     height = target.height
     earlier = at(target.values, left)

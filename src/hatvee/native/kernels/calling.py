@@ -74,14 +74,22 @@ class kernel:
 
     def __call__(self, *args: object) -> int:
         flat = Flat(args)
-        entry = self._entries.get(flat.kinds)
-        if entry is None:
-            entry = self._entries[flat.kinds] = self._load(flat.kinds)
-        return entry(flat.arrays)
+        return self._entry(flat.kinds)(flat.arrays)
+
+    def bound(self, *args: object) -> Callable[[], int]:
+        """The kernel with these arguments, compiled now. Calling it takes a fraction of a microsecond."""
+        flat = Flat(args)
+        return partial(self._entry(flat.kinds), flat.arrays)
 
     def side_by_side(self, calls: Iterable[tuple[object, ...]]) -> None:
         """Run the kernel on each tuple of arguments, in a thread for each."""
         threads.run([partial(self, *args) for args in calls])
+
+    def _entry(self, kinds: Kind) -> Callable[[tuple[np.ndarray, ...]], int]:
+        entry = self._entries.get(kinds)
+        if entry is None:
+            entry = self._entries[kinds] = self._load(kinds)
+        return entry
 
     def _load(self, kinds: Kind) -> Callable[[tuple[np.ndarray, ...]], int]:
         module = machine.Module(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from hatvee.native import ir, machine
+from hatvee.native.kernels.basics import short_loop
 from hatvee.native.kernels.language import operation
 
 LANES = machine.vector_bytes() // 8
@@ -80,6 +81,35 @@ def scaled_copy(code: ir.Function, count: Size, factor: ir.Operand, source: ir.A
     else:
         with code.counting(count, LANES) as i:
             copy(i, count - i)
+
+
+@operation
+def add_matrix(code: ir.Function, m: Size, n: Size, A: ir.Address, lda: Size, C: ir.Address, ldc: Size) -> None:
+    """`C[i + j ldc] += A[i + j lda]`, for i < m and j < n."""
+    simd = Vectors(code)
+    with code.counting(m, LANES) as i, code.counting(n) as j:
+        short_loop.function(code)
+        place = C.at(i + j * ldc)
+        simd.store(simd.load(place, m - i) + simd.load(A.at(i + j * lda), m - i), place, m - i)
+
+
+@operation
+def dot(code: ir.Function, count: Size, x: ir.Address, y: ir.Address) -> ir.Value:
+    """`x[:count] @ y[:count]`."""
+    simd = Vectors(code)
+    sums = code.allocate(ir.DOUBLE, LANES)
+    code.store(simd.splat(0.0), sums)
+    with code.counting(count, LANES) as i:
+        short_loop.function(code)
+        a = simd.load(x.at(i), count - i)
+        b = simd.load(y.at(i), count - i)
+        code.store(simd.multiply_add(a, b, code.load(simd.type, sums)), sums)
+    total = code.load(simd.type, sums)
+    lanes = LANES
+    while lanes > 1:
+        lanes //= 2
+        total = code.shuffle(total, None, range(lanes)) + code.shuffle(total, None, range(lanes, 2 * lanes))
+    return code.value(ir.DOUBLE, f"extractelement {total}, i32 0")
 
 
 @operation
