@@ -56,7 +56,7 @@ def descend(
     alone = Alone(ledger)
     alone.admit(others)
     limit = 0
-    while limit < max_iterations and ledger.running.any():
+    while limit < max_iterations and np.count_nonzero(ledger.running):
         limit = min(limit + (1 if callback else STRETCH), max_iterations)
         for method in together:
             alone.admit(method.advance(limit))

@@ -102,13 +102,15 @@ class Ledger:
 
     def history(self) -> np.ndarray:
         """The whole cost at the start and after each iteration. A part that has ended keeps its last cost."""
+        if len(self.parts) == 1:
+            costs = [self.start_cost[self.parts[0]], *self._reached]
+            costs[-1] = self.cost[self.parts[0]]
+            return np.array(costs) + self._constant
         history = np.array([self.start_cost.sum(), *self._reached])
-        if len(self.parts) > 1:
-            history[1:] += np.bincount(self.iterations, self.cost)[:-1].cumsum()
+        history[1:] += np.bincount(self.iterations, self.cost)[:-1].cumsum()
         history[-1] = self.cost.sum()
-        if len(self.parts) > 1:  # each entry was summed in another order, and rounding must not make the cost rise
-            history = np.maximum.accumulate(history[::-1])[::-1]
-        return history + self._constant
+        # Each entry was summed in another order, and rounding must not make the cost rise.
+        return np.maximum.accumulate(history[::-1])[::-1] + self._constant
 
     def verdict(self, unfinished: Verdict) -> Verdict:
         """That of the whole solve, where each part that is still running has the verdict `unfinished`."""

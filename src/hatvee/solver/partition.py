@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 
 import numpy as np
 
@@ -11,7 +12,6 @@ from hatvee.lazy import lazy
 from hatvee.native.kernels import Pointer, inline, kernel
 from hatvee.solver.rows import Rows
 from hatvee.solver.space import Space
-from hatvee.solver.variables import spread
 
 
 class Partition:
@@ -62,7 +62,8 @@ class Partition:
     @lazy
     def row_counts(self) -> np.ndarray:
         """How many rows each part has in all."""
-        return sum((members.counts for members in self.rows), np.zeros(self.count, np.int64))
+        counts = [members.counts for members in self.rows]
+        return reduce(np.add, counts) if counts else np.zeros(self.count, np.int64)
 
     def totals(self, numbers: Sequence[np.ndarray]) -> np.ndarray:
         """Each part's sum of a number for each row, and last that of the rows which belong to no part."""
@@ -77,7 +78,9 @@ class Partition:
             if self._space.moves(M):
                 own = places if self._follows_places(M) else self.of_variables[M].take(places)
                 owners = own if owners is None else np.maximum(owners, own)
-        return np.ascontiguousarray(spread(np.array(-1) if owners is None else owners, (group.count,)))
+        if owners is None or not owners.ndim:
+            return np.full(group.count, -1 if owners is None else owners)
+        return np.ascontiguousarray(owners)
 
     def _follows_places(self, M: type[Manifold]) -> bool:
         """Whether each variable's part is its place, as in a plain batch of problems. That spares a look-up."""
@@ -96,6 +99,8 @@ class Members:
         order = np.empty(len(owners), np.int64)
         self.order = order if _sort(len(owners), owners, parts, self.first, order) else None
         self.counts = self.first[1:] - self.first[:-1]
+        self.most = int(self.counts[self.counts.argmax()]) if parts else 0  # of a few, far quicker than `max`
+        self.is_even = self.most * parts == len(owners) - int(self.first[0])  # whether all parts have as many
 
     def of(self, parts: np.ndarray) -> np.ndarray:
         """The members of these parts, in their original order."""

@@ -77,7 +77,11 @@ def compile_gather(columns: Sequence[Column]) -> Code:
         target = code.offset(planes, i * (sum(column.size for column in columns) + 1), code.vector)
         for column, ((address, stride), indices) in zip(columns, arrays, strict=True):
             items = [code.load(ir.INT, code.offset(indices[0], row * indices[1])) for row in rows] if indices else rows
-            _transpose(code, [code.offset(address, item * stride) for item in items], column.size, target)
+            starts = [code.offset(address, item * stride) for item in items]
+            if column.size and not indices:  # in a plain batch, the next lanes' rows follow these
+                for start in starts:
+                    code.prefetch(code.offset(start, count * LANES * stride))
+            _transpose(code, starts, column.size, target)
             target = code.offset(target, column.size, code.vector)
         code.store(code.where(code.splat(i, LANES) < own_counts, 1.0, 0.0), target)
     code.finish(0)

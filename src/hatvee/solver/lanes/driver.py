@@ -27,7 +27,7 @@ from hatvee.runtime import Formula
 from hatvee.runtime.program import contiguous
 from hatvee.runtime.unrolling import straight_line
 from hatvee.solver.lanes import iteration
-from hatvee.solver.lanes.families import Bundle, Family
+from hatvee.solver.lanes.families import MOST_NUMBERS, Bundle, Family
 from hatvee.solver.lanes.state import BEND, RUNNING, Layout, State
 from hatvee.solver.lanes.sums import RowSums
 from hatvee.solver.space import Values
@@ -56,7 +56,7 @@ class Driver:
         self._arrays: list[np.ndarray] = []  # whose addresses are in the tables
         self._tables = [self._table(bundle, values) for bundle in family.bundles]
         self._codes = [_code_of(bundle) for bundle in family.bundles]
-        self._longest = [int(bundle.members.counts[family.parts].max()) for bundle in family.bundles]
+        self._longest = [min(bundle.members.most, MOST_NUMBERS // bundle.sums.row_size) for bundle in family.bundles]
         self._rows: dict[bool, Flat] = {}
 
     def advance(self, parts: np.ndarray, records: np.ndarray, smooth: bool, iterations: range) -> np.ndarray:
@@ -66,7 +66,7 @@ class Driver:
         """
         reached = np.zeros((len(iterations), -(-len(parts) // CHUNK)))
         self._run(parts, records, smooth, iterations.start, iterations.stop - 1, reached)
-        last = int(records[_ITERATIONS].max())
+        last = int(records[_ITERATIONS, records[_ITERATIONS].argmax()])
         return reached[: max(last + 1 - iterations.start, 0)].sum(axis=1)
 
     def sum_rows(self, parts: np.ndarray, points: np.ndarray) -> State:
@@ -116,7 +116,7 @@ class Driver:
         columns += zip(data, bundle.sums.shapes[len(bundle.sums.fixed_slots) :], strict=True)
         table = []
         for array, shape in columns:
-            array = contiguous(array, shape)
+            array = array if array.flags.c_contiguous else contiguous(array, shape)
             self._arrays.append(array)
             table += [abi.address(array), array.strides[0] if array.ndim > len(shape) else 0]
         return table

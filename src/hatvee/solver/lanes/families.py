@@ -19,8 +19,6 @@ from hatvee.solver.stopping import SMALL
 from hatvee.solver.system import System
 
 MOST_NUMBERS = 2**14  # in the rows of one part; the general loop, which fills the lanes with rows, is as quick for more
-MOST_PRODUCTS = 1_500  # in one row's JᵀJ,
-MOST_OPERATIONS = 6_000  # and operations in all that one row adds; a longer line is slow to compile
 ABSENT = -2  # the variables of a group in which a part has no row
 
 
@@ -41,15 +39,19 @@ class Family(NamedTuple):
 
 def find_families(system: System, parts: np.ndarray) -> list[Family]:
     """The families among these parts, which are in rising order and have rows."""
-    parts = parts[system.partition.sizes[parts] <= SMALL]
+    parts = _without(parts, system.partition.sizes > SMALL)
     if not len(parts):
         return []
     numbers = _numbers_in_parts(system)
-    suited = np.ones(system.partition.count, bool)
-    wirings = [_wire(system, group, numbers, suited) for group in range(len(system.rows))]
-    parts = parts[suited[parts]]
+    unsuited = np.zeros(system.partition.count, bool)
+    wirings = [_wire(system, group, numbers, unsuited) for group in range(len(system.rows))]
+    parts = _without(parts, unsuited)
     families = (_family(system, alike, wirings) for alike in _sorted_out(parts, wirings))
     return [family for family in families if family]
+
+
+def _without(parts: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    return parts[~mask[parts]] if np.count_nonzero(mask) else parts
 
 
 def _numbers_in_parts(system: System) -> dict[type[Manifold], np.ndarray | int]:
@@ -68,16 +70,16 @@ def _numbers_in_parts(system: System) -> dict[type[Manifold], np.ndarray | int]:
             numbers[M] = -1
             continue
         each = np.minimum(own, 0) if ranks is None else ranks[own]
-        numbers[M] = each if (each != each[0]).any() else int(each[0])
+        numbers[M] = each if np.count_nonzero(each != each[0]) else int(each[0])
     return numbers
 
 
 def _wire(
-    system: System, group: int, numbers: dict[type[Manifold], np.ndarray | int], suited: np.ndarray
+    system: System, group: int, numbers: dict[type[Manifold], np.ndarray | int], unsuited: np.ndarray
 ) -> list[np.ndarray | int]:
     """For each slot of a group, the number of its variable: one for each part, or one for all.
 
-    A part stops being `suited` if its rows of this group differ in that, as along a chain: each would need its code.
+    A part is marked `unsuited` if its rows of this group differ in that, as along a chain: each would need its code.
     """
     rows = system.rows[group]
     members = system.partition.rows[group]
@@ -87,12 +89,12 @@ def _wire(
         if not isinstance(number, int):
             owners = system.partition.of_rows[group]
             of_row = np.broadcast_to(number[places], rows.count)
-            number = np.full(len(suited) + 1, ABSENT)  # the last entry takes the rows of no part
+            number = np.full(len(unsuited) + 1, ABSENT)  # the last entry takes the rows of no part
             number[owners] = of_row
-            suited[owners[(number[owners] != of_row) & (owners >= 0)]] = False
+            unsuited[owners[(number[owners] != of_row) & (owners >= 0)]] = True
             number = number[:-1]
         wiring.append(number)
-    if not members.counts.all():
+    if not (members.is_even and members.most):
         wiring[0] = np.where(members.counts > 0, wiring[0], ABSENT)
     return wiring
 
@@ -127,25 +129,21 @@ def _family(system: System, parts: np.ndarray, wirings: list[list[np.ndarray | i
     if not space.boxes.keys().isdisjoint(manifolds) or any(rows.bounds is not None for rows, _, _ in groups):
         return None
 
-    layout = layout_of(manifolds, tuple(map(space.retraction, manifolds)), bool(space.fixed.any()))
+    layout = layout_of(manifolds, tuple(map(space.retraction, manifolds)), bool(np.count_nonzero(space.fixed)))
     bundles = []
     for rows, members, variables in groups:
         loss = rows.loss and rows.loss.formula
         wiring = Wiring(layout, tuple(rows.manifolds), variables, loss, rows.weights is not None)
         bundles.append(Bundle(rows, members, rows.kernels.linearized.derived(RowSums, wiring)))
-    parts = parts[sum(bundle.members.counts[parts] * bundle.sums.row_size for bundle in bundles) <= MOST_NUMBERS]
-    if not len(parts) or not all(map(_unrolls, bundles)) or not all(step.program.line for step in layout.retractions):
+    if sum(bundle.members.most * bundle.sums.row_size for bundle in bundles) > MOST_NUMBERS:
+        parts = parts[sum(bundle.members.counts[parts] * bundle.sums.row_size for bundle in bundles) <= MOST_NUMBERS]
+    if (
+        not len(parts)
+        or not all(bundle.sums.unrolls for bundle in bundles)
+        or not all(step.program.line for step in layout.retractions)
+    ):
         return None
     return Family(layout, parts, [_places(*holder, parts) for holder in holders], bundles)
-
-
-def _unrolls(bundle: Bundle) -> bool:
-    length, width = bundle.rows.kernels.linearized.graph.outputs[1].shape
-    columns = min(width, bundle.sums.wiring.layout.size)
-    if length * columns * (columns + 1) // 2 > MOST_PRODUCTS:
-        return False
-    line = bundle.sums.model.program.line
-    return line is not None and len(line.operations) <= MOST_OPERATIONS
 
 
 def _places(rows: Rows, members: Members, slot: int, parts: np.ndarray) -> np.ndarray:

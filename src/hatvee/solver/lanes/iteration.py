@@ -66,8 +66,8 @@ def judge(layout: Layout, s: State) -> State:
     to_bend = judged & ~accepted
     to_shorten = bent & ~accepted & (s.length > trust_region.LENGTHS[-1])
     rejected = bent & ~accepted & ~to_shorten
-    to_secant = accepted & (s.has_secant > 0)
-    succeeded = (accepted & ~to_secant) | secant
+    to_secant = (accepted | last_step) & (s.has_secant > 0)
+    succeeded = ((accepted | last_step) & ~to_secant) | secant
 
     moves = (s.phase == FRESH) | accepted | (secant & (gained > 0)) | last_step
     s = _move(s, moves)._replace(
@@ -81,8 +81,9 @@ def judge(layout: Layout, s: State) -> State:
     # The general loop would call this an exact fit too, but only after it had tried all damping.
     vanished = stopping.is_exact_fit(s.cost, s.start_cost, stopping.NEARLY_ZERO_COST)
     status = np.where(rejected & undamped & vanished, codes.EXACT_FIT, status)
-    s = _end_turn(layout, s, status, succeeded | last_step)
+    s = _end_turn(layout, s, np.where(secant, s.ending, np.where(to_secant, RUNNING, status)), succeeded)
     return s._replace(
+        ending=status,
         phase=np.where(to_bend, BEND, np.where(to_shorten, SHORTER, np.where(to_secant, SECANT, WHOLE))),
         length=np.where(to_shorten, s.length / 2, s.length),
         trial=np.where(to_bend, layout.plus(s.point, PROBE * s.delta), s.trial),  # where the bend is measured
@@ -170,7 +171,14 @@ def _end_turn(layout: Layout, s: State, status: Array, stepped: Array) -> State:
     start_cost = np.where(fresh & (s.iterations == 0), s.cost, s.start_cost)
     exact = (fresh | stepped) & (status == RUNNING) & stopping.is_exact_fit(s.cost, start_cost)
     status = np.where(fresh & ~_is_finite(layout, s), codes.FAULTY, np.where(exact, codes.EXACT_FIT, status))
-    return s._replace(status=status, start_cost=start_cost, stepped=stepped, iterations=s.iterations + stepped)
+    doubt = np.where(status == codes.STANDSTILL, np.maximum(s.doubt, codes.KINK), s.doubt)
+    return s._replace(
+        status=status,
+        doubt=np.where(status == codes.EXACT_FIT, codes.NO_DOUBT, doubt),
+        start_cost=start_cost,
+        stepped=stepped,
+        iterations=s.iterations + stepped,
+    )
 
 
 # Proposing

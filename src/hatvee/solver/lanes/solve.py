@@ -20,11 +20,16 @@ PROBED = 2**11  # parts at once, which bounds the memory of their samples
 class _Cohort(NamedTuple):
     """Some parts of the family, and their states."""
 
-    members: np.ndarray  # positions in the family
+    parts: np.ndarray
+    places: list[np.ndarray]  # as in a `Family`
     records: np.ndarray  # a column for each
 
     def chosen(self, which: np.ndarray) -> _Cohort:
-        return _Cohort(self.members[which], self.records.take(which, axis=1))
+        return _Cohort(self.parts[which], [own[which] for own in self.places], self.records.take(which, axis=1))
+
+    def joined(self, other: _Cohort) -> _Cohort:
+        places = list(map(np.append, self.places, other.places))
+        return _Cohort(np.append(self.parts, other.parts), places, np.hstack([self.records, other.records]))
 
 
 class Lanes:
@@ -54,35 +59,35 @@ class Lanes:
 
     def _set_out(self) -> _Cohort:
         """Parts with about as many rows go side by side, since a vector takes as long as its longest."""
-        layout, parts, places, _ = self._family
-        space = self._ledger.system.space
-        members = np.arange(len(parts))
-        counts = self._ledger.system.partition.row_counts[parts]
-        if len(parts) > 1 and (counts != counts[0]).any():
-            members = np.argsort(counts.astype(np.int16), kind="stable")
+        layout, parts, places, bundles = self._family
+        system = self._ledger.system
+        if not all(bundle.members.is_even for bundle in bundles):
+            order = np.argsort(system.partition.row_counts[parts].astype(np.int16), kind="stable")
+            parts = parts[order]
+            places = [own[order] for own in places]
         records = np.zeros((layout.smooth_width if self._is_lone else layout.head_width, len(parts)))
         for M, own, params, tangents in zip(layout.manifolds, places, layout.params, layout.tangents, strict=True):
-            records[self._fields.point][params] = self._ledger.values[M].take(own[members], axis=0).T
+            records[self._fields.point][params] = self._ledger.values[M].take(own, axis=0).T
             if layout.partly_fixed:
-                records[self._fields.fixed][tangents] = space.fixed_mask(M).take(own[members], axis=0).T
-        return _Cohort(members, records)
+                records[self._fields.fixed][tangents] = system.space.fixed_mask(M).take(own, axis=0).T
+        return _Cohort(parts, places, records)
 
     def _run(self, cohort: _Cohort, smooth: bool, iterations: range) -> tuple[_Cohort | None, np.ndarray]:
         """Advance a cohort. The result holds what is left of it, and the parts that are handed over."""
         ledger = self._ledger
-        parts = self._family.parts[cohort.members]
+        parts = cohort.parts
         reached = self._driver.advance(parts, cohort.records, smooth, iterations)
         for iteration, cost in zip(iterations, reached.tolist(), strict=False):
             ledger.note_iteration(iteration, cost)
-        self._record(cohort, parts)
+        self._record(cohort)
 
         status = cohort.records[self._fields.status.start]
         doubt = cohort.records[self._fields.doubt.start]
         ended = status >= codes.WITHIN_TOLERANCE
-        converged = ended & (doubt == codes.NO_DOUBT) & (status != codes.STANDSTILL) | (status == codes.EXACT_FIT)
+        converged = ended & (doubt == codes.NO_DOUBT)
         left = None
         handed_over = parts[:0]
-        if not converged.all():
+        if np.count_nonzero(converged) < len(parts):
             probed = np.flatnonzero(ended & ~converged & (doubt != codes.BLIND))
             for start in range(0, len(probed), PROBED):
                 some = probed[start : start + PROBED]
@@ -98,33 +103,34 @@ class Lanes:
             ledger.finish(parts[0], self._verdict(cohort.records[:, 0].tolist()))
         return left, handed_over
 
-    def _record(self, cohort: _Cohort, parts: np.ndarray) -> None:
+    def _record(self, cohort: _Cohort) -> None:
         ledger = self._ledger
+        parts = _as_index(cohort.parts)
         layout = self._family.layout
         records = cohort.records
         ledger.cost[parts] = records[self._fields.cost.start]
         ledger.start_cost[parts] = records[self._fields.start_cost.start]
         ledger.iterations[parts] = records[self._fields.iterations.start]
-        for M, places, params in zip(layout.manifolds, self._family.places, layout.params, strict=True):
-            ledger.values[M][places[cohort.members]] = records[self._fields.point][params].T
+        for M, places, params in zip(layout.manifolds, cohort.places, layout.params, strict=True):
+            ledger.values[M][_as_index(places)] = records[self._fields.point][params].T
 
     def _admit_rough(self, cohort: _Cohort) -> None:
         """The full method sets out from the points of these parts."""
-        if not len(cohort.members):
+        if not len(cohort.parts):
             return
         layout = self._family.layout
-        records = np.zeros((layout.width, len(cohort.members)))
+        records = np.zeros((layout.width, len(cohort.parts)))
         records[: layout.head_width] = cohort.records[: layout.head_width]
         records[self._fields.status] = codes.RUNNING
         records[self._fields.trial] = records[self._fields.point]
-        earlier = self._rough or _Cohort(cohort.members[:0], records[:, :0])
-        self._rough = _Cohort(np.append(earlier.members, cohort.members), np.hstack([earlier.records, records]))
+        cohort = cohort._replace(records=records)
+        self._rough = self._rough.joined(cohort) if self._rough else cohort
 
     @np.errstate(all="ignore")
     def _confirm(self, cohort: _Cohort) -> np.ndarray:
         """Which of these parts the probes find nothing at."""
         state = self._family.layout.unpack(cohort.records.T)
-        suspect = np.zeros(len(cohort.members), bool)
+        suspect = np.zeros(len(cohort.parts), bool)
         if (which := np.flatnonzero(state.doubt == codes.SADDLE)).size:
             suspect[which] = self._around(cohort.chosen(which)).may_be_saddle()
         if (which := np.flatnonzero(state.status == codes.STANDSTILL)).size:
@@ -133,8 +139,8 @@ class Lanes:
 
     def _around(self, cohort: _Cohort) -> Neighbourhoods:
         layout = self._family.layout
-        parts = self._family.parts[cohort.members]
-        return Neighbourhoods(self._driver, layout, parts, layout.unpack(cohort.records.T), self._ledger.tolerance)
+        state = layout.unpack(cohort.records.T)
+        return Neighbourhoods(self._driver, layout, cohort.parts, state, self._ledger.tolerance)
 
     def _verdict(self, record: list[float]) -> Verdict:
         fields = self._fields
@@ -148,3 +154,12 @@ class Lanes:
         if status == codes.STANDSTILL:
             return stopping.standstill_verdict(self._ledger.tolerance)
         return stopping.exact_fit_verdict(cost, record[fields.start_cost.start])
+
+
+def _as_index(numbers: np.ndarray) -> np.ndarray | slice:
+    """A slice if they are consecutive, which NumPy assigns to several times faster."""
+    first = numbers.item(0)
+    stop = numbers.item(-1) + 1
+    if stop - first == len(numbers) and (len(numbers) <= 2 or (numbers[1:] > numbers[:-1]).all()):
+        return slice(first, stop)
+    return numbers

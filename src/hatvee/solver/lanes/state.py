@@ -28,8 +28,9 @@ EXACT_FIT = 6
 
 # The doubt about a point that passes a stopping test
 NO_DOUBT = 0
-SADDLE = 1  # it may be a saddle
-BLIND = 2  # it may lie on a plateau, or on a slope that rounding has erased from H
+KINK = 1  # a standstill may lie at a jump or a kink
+SADDLE = 2  # it may be a saddle
+BLIND = 3  # it may lie on a plateau, or on a slope that rounding has erased from H
 
 # The phase says what the trial is
 FRESH = 0  # the point itself
@@ -84,6 +85,7 @@ class State(NamedTuple):
     gain: Array  # likewise, the decrease of the cost
     slow: Array  # whether the last step should be a secant
     has_secant: Array
+    ending: Array  # the status that follows the secant's trial
     secant: Array  # δ as the secants improve it
     pairs: Array  # s, y and z of each secant, the oldest first
     products: Array  # sᵀy of each, or 0 where there is none

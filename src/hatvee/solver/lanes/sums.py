@@ -21,6 +21,9 @@ from hatvee.solver.lanes.state import Layout
 from hatvee.solver.line_search import PROBE
 from hatvee.solver.system import FALLING
 
+MOST_PRODUCTS = 1_500  # in one row's JᵀJ,
+MOST_OPERATIONS = 6_000  # and operations in all that one row adds; a longer line is slow to compile
+
 
 class Wiring(NamedTuple):
     """How the rows of one group enter a part."""
@@ -56,6 +59,16 @@ class RowSums:
         if wiring.weighted:
             self.shapes.append(())
         self.row_size = sum(map(math.prod, self.shapes)) + 1
+
+    @lazy
+    def unrolls(self) -> bool:
+        """Whether `model` is a straight line that is short enough."""
+        length, width = self._linearized.graph.outputs[1].shape
+        columns = min(width, self.wiring.layout.size)
+        if length * columns * (columns + 1) // 2 > MOST_PRODUCTS:
+            return False
+        line = self.model.program.line
+        return line is not None and len(line.operations) <= MOST_OPERATIONS
 
     @lazy
     def model(self) -> Formula:
