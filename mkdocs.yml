@@ -17,6 +17,7 @@ nav:
       - IMUs: imu.md
       - Your own group: own-group.md
       - PyTorch, JAX and SciPy: ecosystem.md
+      - Training in PyTorch: training.md
   - Look-up:
       - Operations: operations.md
       - Conventions: conventions.md

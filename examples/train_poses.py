@@ -5,6 +5,7 @@ import argparse
 import matplotlib.pyplot as plt
 import torch
 
+import hatvee as hv
 from hatvee import SE3
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -18,17 +19,17 @@ model = torch.randn(50, 3)
 truth = SE3.exp(0.5 * torch.randn(100, 1, 6))
 scans = truth.apply(model) + 0.01 * torch.randn(100, 50, 3)
 
-tau = torch.nn.Parameter(torch.zeros(100, 1, 6))  # the poses are Exp(tau), and start at the identity
-optimiser = torch.optim.Adam([tau], lr=0.05)
+poses = hv.nn.Element(SE3.identity((100, 1))).float()
+optimiser = torch.optim.Adam(poses.parameters(), lr=0.05)
 losses = []
 for _ in range(300):
     optimiser.zero_grad()
-    loss = (SE3.exp(tau).apply(model) - scans).square().mean()
+    loss = (poses().apply(model) - scans).square().mean()
     loss.backward()
     optimiser.step()
     losses.append(loss.item())
 
-error = (SE3.exp(tau) - truth).norm(dim=-1).max().item()
+error = (poses() - truth).norm(dim=-1).max().item()
 print(f"residual {losses[-1] ** 0.5:.4f} (noise 0.01); largest pose error {error:.4f}")
 
 plt.semilogy(losses)

@@ -7,12 +7,12 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn, Self, SupportsIndex, TypeAlias, TypeVar
 
 import numpy as np
 
 from hatvee import storage
-from hatvee.errors import InputError
+from hatvee.errors import InputError, TraceError
 from hatvee.expr import Packed, Shape, Traced, pull
 from hatvee.runtime import Formula, as_array, finite_only, libraries, namespace
 
@@ -28,7 +28,9 @@ M = TypeVar("M", bound="Manifold")
 
 _WHOLE = slice(None)
 _NAMED = ("SO2", "SO3", "SE2", "SE3", "SE23", "Sim3")  # the built-in groups that no function makes
-_made: dict[tuple[Any, ...], Any] = {}  # those that one does, by their description
+_FAMILIES = ("SO", "SE", "Rn", "Sphere", "Product")  # the functions that make the others
+_made: dict[tuple[Any, ...], Any] = {}  # what they have made, by its description
+_TORCH_PROTOCOL = 2  # of pickle, in which `torch.save` writes
 
 
 class ManifoldType(type):
@@ -109,6 +111,7 @@ class Manifold(metaclass=ManifoldType):
         tangent = (cls.dof,)
         formulas = {
             "from_params": cls._formula("from_params", cls._from_params, (cls.param_size,), rules=cls._params_rules),
+            "normalised": cls._formula("from_params", cls._from_params, (cls.param_size,)),
             "square_distance": cls._formula("minus", lambda Y, X: np.sum((Y - X) ** 2), cls, cls),
             "interpolate": cls._formula(
                 "interpolate", lambda X, Y, t: X + t * (Y - X), cls, cls, (), rules=finite_only
@@ -251,6 +254,41 @@ class Manifold(metaclass=ManifoldType):
             raise InputError(f"the dtype is {np.dtype(dtype)}; it must be float32 or float64")
         return self.from_params(libraries.cast(self.params, dtype))
 
+    @property
+    def device(self) -> Any:
+        """Where the numbers lie: their tensor's device, or "cpu" in NumPy."""
+        return getattr(self.params, "device", "cpu")
+
+    def to(self, *args: Any, **options: Any) -> Self:
+        """The same elements in PyTorch, with the device and dtype that `Tensor.to` takes from these arguments.
+
+        >>> import torch
+        >>> SE3.random(5).to("cpu", torch.float32).dtype
+        torch.float32
+        """
+        params = libraries.to_tensor(self._untraced("to"))
+        moved = params.to(*args, **options)
+        if not moved.is_floating_point():
+            raise InputError(f"the dtype is {moved.dtype}; it must be a real floating-point one")
+        has_more_digits = moved.dtype.itemsize > params.dtype.itemsize
+        if has_more_digits:  # which would show how far rounding has left the numbers from the manifold
+            return self._run.normalised.make(moved)
+        return self._of(moved)
+
+    def detach(self) -> Self:
+        """The same elements, cut off from PyTorch's or JAX's gradients.
+
+        >>> import torch
+        >>> SO3.exp(torch.ones(3, requires_grad=True)).detach().params.requires_grad
+        False
+        """
+        return self._of(libraries.detach(self._untraced("detach")))
+
+    def _untraced(self, operation: str) -> Array:
+        if type(self._data) is Traced:
+            raise TraceError(f"{type(self).__name__}.{operation} cannot be traced; call it outside the function")
+        return self.params
+
     def reshape(self, *shape: Any) -> Self:
         """The same elements in another batch shape.
 
@@ -329,8 +367,13 @@ class Manifold(metaclass=ManifoldType):
             "take .params, .log() or .as_matrix(), or join elements with .stack"
         )
 
-    def __reduce__(self) -> storage.Record:
-        return storage.record("Manifold", 2, manifold=describe(type(self)), params=self.params)
+    def __reduce_ex__(self, protocol: SupportsIndex) -> storage.Record:
+        manifold = describe(type(self))
+        params = self.params
+        if type(params) is np.ndarray and int(protocol) == _TORCH_PROTOCOL:  # `torch.load` refuses NumPy's arrays
+            layout = {"dtype": params.dtype.str, "shape": params.shape}
+            return storage.record("Manifold.bytes", 2, manifold=manifold, data=bytearray(params.tobytes()), **layout)
+        return storage.record("Manifold", 2, manifold=manifold, params=params)
 
     def __repr__(self) -> str:
         start = f"{type(self).__name__}.from_params("
@@ -366,12 +409,14 @@ def describe(manifold: type[Manifold]) -> Description:
 @storage.reader("Manifold.type", 2)
 def described(description: Description) -> Any:
     """The inverse of `describe`."""
-    if isinstance(description, type):
+    if isinstance(description, ManifoldType):
         return description
-    if isinstance(description, str):
+    if description in _NAMED:
         return storage.public_name(description)
     if description in _made:
         return _made[description]
+    if not isinstance(description, tuple) or description[0] not in _FAMILIES:
+        raise InputError(f"the pickle holds the group {description!r:.80}, which is not known; upgrade hatvee")
     family, *arguments = description
     if family == "Product":
         return storage.public_name(family)(**{name: described(part) for name, part in arguments})
@@ -381,7 +426,13 @@ def described(description: Description) -> Any:
 @storage.reader("Manifold", 2)
 def _read_element(manifold: Description, params: Array) -> Manifold:
     cls: type[Manifold] = described(manifold)
+    libraries.find([params])  # a tensor's library must learn that elements are pytrees
     return cls._of(as_array(params, cls.__name__))
+
+
+@storage.reader("Manifold.bytes", 2)
+def _read_bytes(manifold: Description, data: bytearray, dtype: str, shape: Shape) -> Manifold:
+    return _read_element(manifold, np.frombuffer(data, dtype).reshape(shape))
 
 
 def _reduce_type(manifold: Any) -> str | storage.Record:

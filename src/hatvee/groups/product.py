@@ -17,6 +17,7 @@ from hatvee.groups.parts import element_at, vector_at
 from hatvee.groups.rn import Translation
 
 _SIZES = ("dof", "param_size", "matrix_size")  # each is the sum of the parts' own
+_MAY_BE_HIDDEN = ("to", "detach", "device")  # members that a part may replace, since hatvee does not rely on them
 
 
 class Composite(Group):
@@ -170,7 +171,8 @@ def Product(**groups: type[Group]) -> type[Composite]:
     for name, group in groups.items():
         if not (isinstance(group, type) and issubclass(group, Group) and hasattr(group, "dof")):
             raise InputError(f"the part {name!r} is {group!r}; it must be a group, such as SO3 or Rn(3)")
-        if name.startswith("_") or hasattr(Composite, name) or name in (*_SIZES, "slices", "groups"):
+        is_member = hasattr(Composite, name) and name not in _MAY_BE_HIDDEN
+        if name.startswith("_") or is_member or name in (*_SIZES, "slices", "groups"):
             raise InputError(f"a part cannot be called {name!r}, which every group uses; choose another name")
 
     description = ("Product", *((name, describe(group)) for name, group in groups.items()))

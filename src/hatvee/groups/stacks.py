@@ -50,6 +50,8 @@ def in_pieces(function: Callable[..., Array]) -> Callable[..., Array]:
 
 def like(values: np.ndarray, other: Array) -> Array:
     """NumPy's numbers in the library, type and place of `other`."""
+    if isinstance(other, np.ndarray):
+        return values.astype(other.dtype, copy=False)
     if hasattr(other, "new_tensor"):  # PyTorch
         return other.new_tensor(values)
     return namespace(other).asarray(values, dtype=other.dtype)
@@ -61,7 +63,10 @@ def transposed(M: Array) -> Array:
 
 
 def identity_like(M: Array) -> Array:
-    return namespace(M).broadcast_to(like(np.eye(M.shape[-1]), M), M.shape)
+    """I in the library, type and place of these matrices."""
+    xp = namespace(M)
+    place = {"device": M.device} if hasattr(M, "new_tensor") else {}  # PyTorch
+    return xp.broadcast_to(xp.eye(M.shape[-1], dtype=M.dtype, **place), M.shape)
 
 
 def finite(M: Array) -> Array:

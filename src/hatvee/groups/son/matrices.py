@@ -1,7 +1,6 @@
 """SO(n), rotations in any dimension.
 
-Storage: the matrix, row by row. Tangent: the entries below the diagonal of τ^, from the last to the first, with
-signs that alternate and end in +. So τ ends in the tangent of SO(n - 1), and the order is GTSAM's.
+Storage: the matrix, row by row. Tangent: see `layout`. It ends in the tangent of SO(n - 1), and its order is GTSAM's.
 """
 
 from __future__ import annotations
@@ -18,9 +17,10 @@ from hatvee.expr import MAX_NUMBERS, Shape, Traced, rows
 from hatvee.groups.group import ROUNDING, Group
 from hatvee.groups.manifold import Array, Rules, Side, array, is_right
 from hatvee.groups.rotation import Rotation
-from hatvee.groups.son import skew
+from hatvee.groups.son import layout, skew
 from hatvee.groups.son.exponential import exp_single
 from hatvee.groups.son.planes import SQUARING_LIMIT
+from hatvee.groups.stacks import identity_like, transposed
 from hatvee.runtime import Formula
 from hatvee.runtime.conversion import FLOAT64
 
@@ -97,14 +97,18 @@ class MatrixRotation(Sizeable, Rotation):
 
     @classmethod
     def _hat(cls, tau: Array) -> Array:
-        index, signs, _ = _hat_layout(cls.matrix_size)
-        places = np.where(signs, index + cls.dof * (signs < 0), 2 * cls.dof + np.arange(cls.matrix_size))
+        found = layout.layout(cls.matrix_size)
+        signs = found.entry_signs
+        places = np.where(
+            signs, found.entry_coordinates + cls.dof * (signs < 0), 2 * cls.dof + np.arange(cls.matrix_size)
+        )
         return np.hstack([tau, -tau, np.zeros(cls.matrix_size)])[places]
 
     @classmethod
     def _vee(cls, matrix: Array) -> Array:
-        index, signs = _coordinates(cls.matrix_size)
-        return signs * skew.part(matrix).ravel()[index]
+        found = layout.layout(cls.matrix_size)
+        entries = matrix.ravel()
+        return (entries[found.below] - entries[found.above]) * (found.signs / 2)
 
     @classmethod
     def _integral(cls, theta: Array, v: Array) -> Array:
@@ -124,7 +128,7 @@ class MatrixRotation(Sizeable, Rotation):
         """Newton's steps to the nearest rotation, enough for the largest ‖RᵀR - I‖ that the rules let through."""
         gap = min(cls.matrix_size * ROUNDING, _MAX_GAP)
         while gap > 1e-17:
-            matrix = _newton(matrix)
+            matrix = newton_step(matrix)
             gap = gap**2 * (3 + gap) / 4
         return cls._of(matrix.ravel())
 
@@ -174,8 +178,8 @@ class RotationN(MatrixRotation):
         array([0. , 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9])
         """
         if _is_single(tau) and len(tau) == cls.dof and (norm := math.sqrt(np.vdot(tau, tau))) < SQUARING_LIMIT:
-            index, signs, I = _hat_layout(cls.matrix_size)
-            return cls._of(exp_single(tau[index] * signs, norm, I).ravel())
+            n = cls.matrix_size
+            return cls._of(exp_single(layout.hat(tau, n), norm, cls._one()._matrix()).ravel())
         return super().exp(tau)
 
     def plus(self, tau: Array, side: Side = "right") -> Self:
@@ -187,7 +191,7 @@ class RotationN(MatrixRotation):
         if not (_is_single(self.params) and _is_single(tau)):
             return super().plus(tau, side)
         X, Y = (self, self.exp(tau)) if is_right(side) else (self.exp(tau), self)
-        return self._of(_newton(X._matrix().dot(Y._matrix())).ravel())
+        return self._of(newton_step(X._matrix().dot(Y._matrix())).ravel())
 
     def __add__(self, tau: Array) -> Self:
         return self.plus(tau)
@@ -198,7 +202,10 @@ class RotationN(MatrixRotation):
         >>> hv.SO(6).identity(10).as_matrix().shape
         (10, 6, 6)
         """
-        return self._matrix().copy() if _is_single(self.params) else super().as_matrix()
+        if type(self._data) is Traced:
+            return super().as_matrix()
+        n = self.matrix_size
+        return 1.0 * self.params.reshape(*self.shape, n, n)  # a copy, in any library
 
     @classmethod
     def _exp(cls, tau: Array) -> Self:
@@ -226,28 +233,13 @@ def _is_single(x: Array) -> bool:
     return type(x) is np.ndarray and x.ndim == 1 and x.dtype is FLOAT64
 
 
-def _newton(R: Array) -> Array:
-    return R + R @ (np.eye(len(R)) - R.T @ R) / 2
+def newton_step(R: Array) -> Array:
+    """One step towards RᵀR = I, which squares the error."""
+    I = np.eye(R.shape[-1]) if isinstance(R, Traced | np.ndarray) else identity_like(R)
+    return R + R @ (I - transposed(R) @ R) / 2
 
 
 @cache
 def _renormalised(n: int) -> Formula:
     """One Newton step towards RᵀR = I, which stops long products from drifting. On the group it is the identity."""
-    return Formula(_newton, (n, n), pullback=lambda cotangent, y, R: (cotangent,))
-
-
-def _coordinates(n: int) -> tuple[np.ndarray, np.ndarray]:
-    """Where each coordinate of τ stands in the flattened τ^, and with which sign."""
-    index = np.flatnonzero(np.tri(n, k=-1))
-    return index[::-1], (-1.0) ** np.arange(len(index))[::-1]
-
-
-@cache
-def _hat_layout(n: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each entry of τ^, its coordinate and its sign; and I."""
-    place, sign = _coordinates(n)
-    index = np.zeros((n, n), np.intp)
-    signs = np.zeros((n, n))
-    index.flat[place] = np.arange(len(place))
-    signs.flat[place] = sign
-    return index + index.T, signs - signs.T, np.eye(n)
+    return Formula(newton_step, (n, n), pullback=lambda cotangent, y, R: (cotangent,))

@@ -14,7 +14,18 @@ from hatvee.expr.inputs import tensor_library
 from hatvee.runtime.libraries.interface import Library
 from hatvee.runtime.libraries.registry import add_container
 
-__all__ = ["add_container", "alike", "cast", "eagerly", "find", "full_precision", "namespace", "to_numpy"]
+__all__ = [
+    "add_container",
+    "alike",
+    "cast",
+    "detach",
+    "eagerly",
+    "find",
+    "full_precision",
+    "namespace",
+    "to_numpy",
+    "to_tensor",
+]
 
 
 def find(values: Iterable[object]) -> Library | None:
@@ -54,6 +65,19 @@ def cast(value: Any, dtype: Any) -> Any:
 def to_numpy(value: Any) -> np.ndarray:
     library = find([value])
     return library.to_numpy(value) if library else value
+
+
+def to_tensor(value: Any, device: str | None = None) -> Any:
+    """A PyTorch tensor as it is. Any other array is copied into one, on this device or on PyTorch's default."""
+    from hatvee.runtime.libraries import pytorch
+
+    return pytorch.to_tensor(value, device)
+
+
+def detach(value: Any) -> Any:
+    """The same numbers, through which no gradient flows."""
+    library = find([value])
+    return library.detach(value) if library else value
 
 
 def alike(values: Sequence[Any]) -> Sequence[Any]:

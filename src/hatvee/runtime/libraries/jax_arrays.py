@@ -37,8 +37,12 @@ def cast(value: Any, dtype: Any) -> Any:
     return value.astype(dtype)
 
 
+def detach(value: Any) -> Any:
+    return jax.lax.stop_gradient(value)
+
+
 def to_numpy(value: Any) -> np.ndarray:
-    return np.asarray(jax.lax.stop_gradient(value))
+    return np.asarray(detach(value))
 
 
 def full_precision(value: Any) -> Any:

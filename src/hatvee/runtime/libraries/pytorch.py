@@ -20,8 +20,8 @@ import torch
 
 from hatvee.errors import HatveeError, InputError
 from hatvee.expr.scalars import numpy_name
+from hatvee.imports import after_import
 from hatvee.runtime.libraries import cuda, registry
-from hatvee.runtime.libraries.imports import after_import
 from hatvee.runtime.libraries.interface import Runnable, finite_only
 from hatvee.runtime.libraries.operations import Columns, evaluate
 
@@ -43,6 +43,7 @@ _has_storage = _private("torch._C._has_storage")
 _is_zero_tensor = _private("torch.Tensor._is_zerotensor")
 _count_dispatch_modes = _private("torch._C._len_torch_dispatch_stack")
 _register_pytree = _private("torch.utils._pytree.register_pytree_node")
+_AttributeKey = _private("torch.utils._pytree.GetAttrKey")
 
 
 def run(formula: Runnable, values: list[Any]) -> Sequence[Any]:
@@ -66,8 +67,16 @@ def cast(value: Any, dtype: Any) -> Any:
     return value.to(dtype)
 
 
+def detach(value: Any) -> Any:
+    return value.detach()
+
+
 def to_numpy(value: Any) -> np.ndarray:
     return value.numpy(force=True)
+
+
+def to_tensor(value: Any, device: str | None) -> Any:
+    return value if isinstance(value, torch.Tensor) else torch.asarray(np.array(value), device=device)
 
 
 def full_precision(value: Any) -> Any:
@@ -96,7 +105,7 @@ def _autocasting(tensor: Any) -> bool:
     return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
 
 
-def _readable(tensors: Sequence[Any]) -> bool:
+def is_readable(tensors: Sequence[Any]) -> bool:
     """Whether the numbers lie in memory, and nothing is recording PyTorch's operations on them."""
     plain = (torch.Tensor, torch.nn.Parameter)
     stored = all(type(x) in plain and _has_storage(x) and not _is_zero_tensor(x) for x in tensors)
@@ -105,7 +114,7 @@ def _readable(tensors: Sequence[Any]) -> bool:
 
 def _evaluate(formula: Runnable, tensors: Sequence[Any]) -> list[Any]:
     first = tensors[0]
-    readable = _readable(tensors)
+    readable = is_readable(tensors)
     if readable and first.is_cpu:
         arrays = [to_numpy(tensor) for tensor in tensors]
         outputs = formula.run(arrays, arrays[0].dtype)
@@ -189,7 +198,15 @@ class _Tensors(Columns):
 
 
 def _register(container: Any) -> None:
-    _register_pytree(container, lambda x: ([x.params], None), lambda data, _: container._of(*data))
+    """`torch.export` needs the key, and `torch.export.save` the name."""
+    key = _AttributeKey("params")
+    _register_pytree(
+        container,
+        lambda x: ([x.params], None),
+        lambda data, _: container._of(*data),
+        flatten_with_keys_fn=lambda x: ([(key, x.params)], None),
+        serialized_type_name=f"{container.__module__}.{container.__qualname__}",
+    )
 
 
 registry.for_each_container(_register)

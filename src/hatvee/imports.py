@@ -12,7 +12,7 @@ from typing import Any
 
 def after_import(name: str, action: Callable[[], object]) -> None:
     """Do the action once the module has been imported, or now if it has been."""
-    if name in sys.modules:
+    if sys.modules.get(name) is not None:
         action()
     else:
         sys.meta_path.insert(0, _Watcher(name, action))
