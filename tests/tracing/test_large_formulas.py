@@ -68,7 +68,7 @@ def test_the_front_takes_a_long_batch_in_pieces(rng):
 
 def test_a_long_line_of_small_nodes_is_compiled(rng):
     def slope(X, Z):
-        return hv.jacobian(lambda X: X - Z)(X)
+        return hv.jacobian(lambda X: SE3.from_params(X.params) - Z)(X)  # the long way, through the quaternion
 
     second, (X, Z) = hv.jacobian(slope), SE3.random(2, rng)
     np.testing.assert_allclose(second(X, Z), differences(lambda X: SE3.jr_inv(X - Z), X), atol=1e-8)

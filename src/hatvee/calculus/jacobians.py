@@ -4,35 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from hatvee.calculus.arguments import ARRAY, STATIC, Layout, is_array, is_tuple, single_elements
 from hatvee.calculus.compiled import Compiled
 from hatvee.calculus.parameters import Parameter
 from hatvee.calculus.recording import name_of
+from hatvee.calculus.tangents import Derivative, Space
 from hatvee.errors import InputError
-from hatvee.expr import guards
 from hatvee.expr.definition import Trace
-from hatvee.expr.derivatives import matrices, pullback
 from hatvee.expr.graph import Graph
-from hatvee.expr.nodes import Node
 from hatvee.groups import Side
-from hatvee.groups.access import formulas_of
 from hatvee.groups.manifold import is_right
-
-
-class _Space(NamedTuple):
-    """Where an argument or the result lies, and the side on which it is perturbed."""
-
-    kind: Any  # a manifold, or ARRAY
-    side: Side
-
-    def pull(self, operation: str, params: Node, cotangent: Node) -> Node:
-        """The cotangent, pulled back through "plus" or "minus"."""
-        if self.kind is ARRAY:
-            return cotangent
-        formula = getattr(formulas_of(self.kind), f"pull_{operation}_{self.side}")
-        return formula.definition.call([params, cotangent])[0]
 
 
 @dataclass(frozen=True)
@@ -40,22 +23,16 @@ class _Jacobians:
     """Turns a graph into its Jacobians."""
 
     positions: tuple[int, ...]  # among the graph's inputs
-    inputs: tuple[_Space, ...]
-    output: _Space
+    inputs: tuple[Space, ...]
+    output: Space
     with_value: bool
     packed: tuple[int, ...]
 
     def __call__(self, graph: Graph) -> Trace:
-        (y,) = graph.outputs
         xs = [graph.inputs[position] for position in self.positions]
-
-        def pull(cotangent: Node) -> list[Node]:
-            parts = pullback(y, self.output.pull("minus", y, cotangent), xs, guards.in_branches)
-            return [space.pull("plus", x, part) for space, x, part in zip(self.inputs, xs, parts, strict=True)]
-
-        tangent = y.shape if self.output.kind is ARRAY else (*y.shape[:-1], self.output.kind.dof)
-        value = [y] if self.with_value else []
-        return Trace(Graph(graph.inputs, value + matrices(pull, tangent)), self.packed)
+        derivative = Derivative(graph, list(zip(xs, self.inputs, strict=True)), self.output)
+        value = [derivative.value] if self.with_value else []
+        return Trace(Graph(graph.inputs, value + derivative.matrices()), self.packed)
 
 
 class _Request:
@@ -83,8 +60,8 @@ class _Request:
             if not -len(layouts) <= argument < len(layouts):
                 raise InputError(f"wrt is {argument}, but {self.name} got {len(layouts)} arguments")
             positions.append(len(single_elements((tuple, layouts[:argument]))))
-            inputs.append(_Space(_kind(layouts[argument], f"argument {argument} of {self.name}"), side))
-        output = _Space(_kind(result, f"the result of {self.name}"), self.output)
+            inputs.append(Space(_kind(layouts[argument], f"argument {argument} of {self.name}"), side))
+        output = Space(_kind(result, f"the result of {self.name}"), self.output)
         packed = (0,) if self.with_value and single_elements(result)[0] else ()
         layout: Layout = (tuple, ((ARRAY, ()),) * len(inputs)) if self.several else (ARRAY, ())
         if self.with_value:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -41,6 +41,7 @@ class Definition:
     `pullback(cotangent, output, *args)` replaces the automatic derivative, and returns a cotangent for each argument.
     A `recorded` one stands for a user's function, and its last argument holds the numbers which that captured.
     A `double` one works in float64 even on float32 arguments.
+    A `label` tells a higher layer which of its operations this is.
     """
 
     def __init__(
@@ -50,12 +51,14 @@ class Definition:
         pullback: Callable[..., tuple[Any, ...]] | None = None,
         recorded: bool = False,
         double: bool = False,
+        label: Hashable = None,
     ):
         self.function = function
         self.shapes = tuple(shapes)
         self.pullback = pullback
         self.recorded = recorded
         self.double = double
+        self.label = label
 
     @lazy
     def trace(self) -> Trace:
@@ -76,6 +79,12 @@ class Definition:
     def reads_table(self) -> bool:
         return reads_table(self.graph)
 
+    @lazy
+    def calls_labelled(self) -> bool:
+        """Whether it calls a definition with a label, directly or not."""
+        called = (node.detail.definition for node in self.graph.nodes if node.op == "call")
+        return any(other.label is not None or other.calls_labelled for other in called)
+
     def call(self, args: Sequence[Node]) -> list[Node]:
         """A node for each output. The arguments may have batch axes."""
         ranks = tuple(map(len, self.shapes))
@@ -84,6 +93,7 @@ class Definition:
     def __getstate__(self) -> dict[str, object]:
         """The graphs travel, and not the functions, whose globals may have changed since they were traced."""
         state = {"function": self.trace, "shapes": self.shapes, "recorded": self.recorded, "double": self.double}
+        state["label"] = self.label
         if _is_hatvees_own(self.pullback):  # it may call ever larger formulas, so that its graphs have no end
             return state | {"pullback": self.pullback}
         return state | {"pullback": None, "pullback_graph": self.pullback_graph}

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from hatvee.expr import Shape
 from hatvee.groups.affine import Affine
+from hatvee.groups.group import Factors, Group
 from hatvee.groups.manifold import Array, M, Manifold
 from hatvee.groups.rotation import Linear
 from hatvee.runtime import Formula
@@ -30,6 +31,11 @@ def formula_on(
 ) -> Formula:
     """A function of elements and arrays, as a formula on plain arrays. See `Manifold._formula`."""
     return manifold._formula(name, function, *kinds, **options)
+
+
+def factors(manifold: type[Manifold]) -> Factors:
+    """See `Group._tangent_factors`."""
+    return manifold._tangent_factors() if issubclass(manifold, Group) else {}
 
 
 def require_element(manifold: type[M], value: object, operation: str) -> M:

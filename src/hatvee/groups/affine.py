@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 import numpy as np
 
 from hatvee.expr import Shape, constant, derivative
-from hatvee.groups.group import ROUNDING, Group
+from hatvee.groups.group import ROUNDING, Factors, Group
 from hatvee.groups.manifold import Array, Rules, array
 from hatvee.groups.parts import element_at, vector_at
 from hatvee.groups.rotation import Linear, Rotation
@@ -43,6 +43,7 @@ class Affine(Group, Generic[L]):
             cls.matrix_size = n + cls._vector_count
         if "_linear_group" in vars(cls):
             cls.translation = vector_at(0, n)
+            cls._jacobian_blocks = cls._jacobian_blocks or linear._jacobian_blocks - {"log"}
         super().__init_subclass__()
 
     def _compose(self, other: Self) -> Self:
@@ -219,6 +220,12 @@ class Affine(Group, Generic[L]):
     def _part_shapes(cls) -> list[Shape]:
         vector = (cls.point_size,)
         return [vector, (cls._linear_group.param_size,), *[vector] * (cls._vector_count - 1)]
+
+    @classmethod
+    def _tangent_factors(cls) -> Factors:
+        n = cls.point_size
+        linear = {(G, n + start): n + first for (G, start), first in cls._linear_group._tangent_factors().items()}
+        return super()._tangent_factors() | linear
 
     def _parts(self) -> tuple[L, list[Array]]:
         middle, vectors = self._split(self.params)

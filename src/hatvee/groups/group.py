@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn, Self, TypeAlias
 
 import numpy as np
 
@@ -14,6 +15,18 @@ from hatvee.groups.manifold import Array, Manifold, Rules, Side
 from hatvee.runtime import Formula, finite_only
 
 ROUNDING = 5e-3  # how far an entry of a given matrix may be from the group's: three printed digits are enough
+
+BLOCKS = frozenset({"compose", "between", "inverse", "exp", "log", "apply"})  # the operations of `blocks.py`
+
+
+class Block(NamedTuple):
+    """The label of an operation whose Jacobian comes from `blocks.py`."""
+
+    group: type[Group]
+    operation: str
+
+
+Factors: TypeAlias = "dict[tuple[type[Group], int], int]"  # see `Group._tangent_factors`
 
 
 class Group(Manifold):
@@ -135,6 +148,23 @@ class Group(Manifold):
         """The nearest element to any matrix."""
         return cls.from_matrix(matrix)
 
+    # Jacobians in the tangent space
+
+    _jacobian_blocks: ClassVar[frozenset[str]] = frozenset()
+    """The operations whose block is cheaper than the derivative of their hook."""
+
+    def _log_jacobian(self) -> Array:
+        """Jr(Log X)⁻¹"""
+        return self.jr_inv(self.log())
+
+    @classmethod
+    def _tangent_factors(cls) -> Factors:
+        """The groups with blocks that lie within an element and compose by themselves, as a pose's rotation does.
+
+        Under each one and its start in `params` stands its start in a tangent vector.
+        """
+        return {(cls, 0): 0} if cls._jacobian_blocks else {}
+
     # Exp and Log to first order at the identity, which is all that a Jacobian on the group needs of them.
 
     @classmethod
@@ -160,7 +190,11 @@ class Group(Manifold):
     def _formulas(cls) -> dict[str, Formula]:
         tangent = (cls.dof,)
         matrix = (cls.matrix_size, cls.matrix_size)
-        make = cls._formula
+
+        def make(name: str, hook: Callable[..., Any], *kinds: type[Manifold] | Shape, **options: Any) -> Formula:
+            label = Block(cls, name) if name in cls._jacobian_blocks else None
+            return cls._formula(name, hook, *kinds, label=label, **options)
+
         return super()._formulas() | {
             "compose": make("compose", cls._compose, cls, cls),
             "between": make("between", cls._between, cls, cls),

@@ -11,7 +11,7 @@ import numpy as np
 
 from hatvee.errors import InputError
 from hatvee.expr import Shape
-from hatvee.groups.group import ROUNDING, Group
+from hatvee.groups.group import ROUNDING, Factors, Group
 from hatvee.groups.manifold import Array, Rules, describe, made_by
 from hatvee.groups.parts import element_at, vector_at
 from hatvee.groups.rn import Translation
@@ -142,6 +142,14 @@ class Composite(Group):
     @classmethod
     def _part_shapes(cls) -> list[Shape]:
         return [(G.param_size,) for G in cls.groups.values()]
+
+    @classmethod
+    def _tangent_factors(cls) -> Factors:
+        factors: Factors = {}
+        for (G, place), tangent in zip(_places(cls.groups, "param_size"), cls.slices.values(), strict=True):
+            for (H, start), first in G._tangent_factors().items():
+                factors[H, place.start + start] = tangent.start + first
+        return factors
 
     @classmethod
     def _build(cls, parts: Iterable[Group]) -> Self:

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from typing import Self
 
-from hatvee.groups.affine import Rigid
+from hatvee.groups.group import Factors
 from hatvee.groups.manifold import Array
 from hatvee.groups.parts import element_at, vector_at
-from hatvee.groups.se3 import SE3
+from hatvee.groups.se3 import SE3, Spatial
 from hatvee.groups.so3 import SO3
 
 
-class SE23(Rigid[SO3]):
+class SE23(Spatial):
     """Extended poses, the state of inertial navigation. They act on points as their poses do.
 
     >>> SE23.exp([0, 0, 0, 0, 0, 0, 1, 2, 3]).velocity
@@ -39,3 +39,7 @@ class SE23(Rigid[SO3]):
         array([0., 0., 0.])
         """
         return cls._assemble(translation, cls._as_part("rotation", rotation, SO3), velocity)
+
+    @classmethod
+    def _tangent_factors(cls) -> Factors:
+        return super()._tangent_factors() | {(SE3, 0): 0}

@@ -9,11 +9,27 @@ from typing import Any, Self
 
 from hatvee.errors import InputError
 from hatvee.groups.affine import Rigid
+from hatvee.groups.group import BLOCKS
+from hatvee.groups.manifold import Array
 from hatvee.groups.so3 import SO3
 from hatvee.runtime import libraries
 
 
-class SE3(Rigid[SO3]):
+class Spatial(Rigid[SO3]):
+    """The base of SE3 and SE23."""
+
+    __slots__ = ()
+    _jacobian_blocks = BLOCKS
+
+    def _log_jacobian(self) -> Array:
+        """[[J, dJ/dθ · ρ], [0, J]] with J = Jr(θ)⁻¹, since a rotation turns vectors as it turns its own tangents."""
+        R, _ = self._parts()
+        _, rhos = self._split(self.log())
+        J = R._log_jacobian()
+        return self._triangular(J, [R._log_jacobian_along(rho) for rho in rhos], J)
+
+
+class SE3(Spatial):
     """Poses in space.
 
     >>> world_from_body = SE3.from_parts(rotation=SO3.exp([0, 0, np.pi / 2]), translation=[1, 0, 0])

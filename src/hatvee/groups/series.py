@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from fractions import Fraction
+from functools import cache
 from math import comb, factorial
 
 import numpy as np
@@ -99,12 +100,23 @@ def cot_term(x: Array) -> Array:
 
 
 def cot_term_from(x: Array, half_cot: Callable[[Array], Array]) -> Array:
-    """The same, given (θ/2) cot(θ/2). Its series has the Bernoulli numbers: |B₂ₙ₊₂| / (2n + 2)!"""
+    """The same, given (θ/2) cot(θ/2)."""
+    return near_zero(x, _cot_series(), lambda x: (1 - half_cot(x)) / x)
+
+
+def cot_term_slope(x: Array, c: Array) -> Array:
+    """The derivative in x of c = cot_term(x)"""
+    series = [n * coefficient for n, coefficient in enumerate(_cot_series())][1:]
+    return near_zero(x, series, lambda x: (1 / 4 - 3 * c + x * c * c) / (2 * x))
+
+
+@cache
+def _cot_series() -> tuple[float, ...]:
+    """|B₂ₙ₊₂| / (2n + 2)!, with the Bernoulli numbers"""
     B = [Fraction(1)]
     for m in range(1, 2 * _TERMS + 5):
         B.append(-sum((comb(m + 1, k) * B[k] for k in range(m)), Fraction()) / (m + 1))
-    series = [float(abs(B[m]) / factorial(m)) for m in range(2, len(B), 2)]
-    return near_zero(x, series, lambda x: (1 - half_cot(x)) / x)
+    return tuple(float(abs(B[m]) / factorial(m)) for m in range(2, len(B), 2))
 
 
 def angle_over_sine(sine_squared: Array, cosine: Array) -> Array:

@@ -13,6 +13,7 @@ import numpy as np
 from hatvee.expr import Shape
 from hatvee.groups import series
 from hatvee.groups.affine import Affine
+from hatvee.groups.group import BLOCKS, Factors
 from hatvee.groups.manifold import Array, Rules
 from hatvee.groups.parts import element_at
 from hatvee.groups.rotation import Linear
@@ -24,6 +25,7 @@ class ScaledRotation(Linear):
 
     __slots__ = ()
     dof, param_size, matrix_size, point_size = 4, 5, 3, 3
+    _jacobian_blocks = BLOCKS - {"log"}
 
     def _compose(self, other: Self) -> Self:
         R, s = self._parts()
@@ -113,6 +115,10 @@ class ScaledRotation(Linear):
     @classmethod
     def _params_rules(cls, params: Array) -> Rules:
         return SO3._params_rules(params[:4]) | {"the scale must be positive": params[4] > 0}
+
+    @classmethod
+    def _tangent_factors(cls) -> Factors:
+        return super()._tangent_factors() | SO3._tangent_factors()
 
     def _parts(self) -> tuple[SO3, Array]:
         return SO3._of(self.params[..., :4]), self.params[..., 4:]

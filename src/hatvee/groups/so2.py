@@ -11,6 +11,7 @@ import numpy as np
 
 from hatvee.expr import Shape, number
 from hatvee.groups import series
+from hatvee.groups.group import BLOCKS
 from hatvee.groups.manifold import Array
 from hatvee.groups.rotation import Rotation
 from hatvee.groups.unit import UnitVector
@@ -27,6 +28,7 @@ class SO2(UnitVector, Rotation):
     __slots__ = ()
     dof, param_size, matrix_size, point_size = 1, 2, 2, 2
     _not_zero = "(cos, sin) must not be zero"
+    _jacobian_blocks = BLOCKS
 
     @classmethod
     def from_angle(cls, angle: Array) -> Self:
@@ -78,6 +80,8 @@ class SO2(UnitVector, Rotation):
     @classmethod
     def _jl(cls, tau: Array) -> Array:
         return np.eye(1)
+
+    _jl_inv = _jl
 
     @classmethod
     def _integral(cls, theta: Array, v: Array) -> Array:

@@ -13,6 +13,7 @@ import numpy as np
 from hatvee.errors import InputError
 from hatvee.expr import number
 from hatvee.groups import euler, series
+from hatvee.groups.group import BLOCKS
 from hatvee.groups.manifold import Array
 from hatvee.groups.rotation import Rotation
 from hatvee.groups.unit import UnitVector
@@ -30,6 +31,7 @@ class SO3(UnitVector, Rotation):
     __slots__ = ()
     dof, param_size, matrix_size, point_size = 3, 4, 3, 3
     _not_zero = "a quaternion must not be zero"
+    _jacobian_blocks = BLOCKS
 
     def _compose(self, other: Self) -> Self:
         u, a = self._split()
@@ -110,10 +112,27 @@ class SO3(UnitVector, Rotation):
         return cls._quadratic(theta, 1, -0.5, series.cot_term(theta @ theta), v)
 
     def _unwind(self, t: Array) -> Array:
-        """The quaternion holds cos(θ/2), so no sine or cosine is needed."""
         theta = self._log()
+        return self._quadratic(theta, 1, -0.5, self._cot_term(theta), t)
+
+    def _log_jacobian(self) -> Array:
+        """Jr⁻¹ = I + θ^/2 + c θ^²"""
+        theta = self._log()
+        return self._quadratic(theta, 1, 0.5, self._cot_term(theta))
+
+    def _log_jacobian_along(self, rho: Array) -> Array:
+        """The slope of Jr(θ)⁻¹ along ρ: ρ^/2 + c (θ^ρ^ + ρ^θ^) + 2 (θ·ρ) (dc/dθ²) θ^²"""
+        theta = self._log()
+        K = self.hat(theta)
+        P = self.hat(rho)
+        c = self._cot_term(theta)
+        slope = series.cot_term_slope(theta @ theta, c)
+        return P / 2 + c * (K @ P + P @ K) + 2 * (theta @ rho) * slope * (K @ K)
+
+    def _cot_term(self, theta: Array) -> Array:
+        """c = (1 - (θ/2) cot(θ/2))/θ². The quaternion holds cos(θ/2), so no sine or cosine is needed."""
         half_cot = self._log_ratio() * self._split()[1]
-        return self._quadratic(theta, 1, -0.5, series.cot_term_from(theta @ theta, lambda x: half_cot), t)
+        return series.cot_term_from(theta @ theta, lambda x: half_cot)
 
     @classmethod
     def _quadratic(cls, theta: Array, a: Array, b: Array, c: Array, v: Array = None) -> Array:

@@ -40,7 +40,7 @@ class Formula:
 
     `rules(*args)` gives the conditions that input must meet besides giving finite numbers, each under its message.
     `make` is `holder._of(call(...))`, and native too. A `holder` is a class with one slot, which `_of` fills.
-    `pullback`, `recorded` and `double` are those of its `Definition`.
+    `pullback`, `recorded`, `double` and `label` are those of its `Definition`.
     """
 
     name: str
@@ -64,10 +64,11 @@ class Formula:
         holder: type | None = None,
         recorded: bool = False,
         double: bool = False,
+        label: Hashable = None,
     ):
         name = name or getattr(function, "__name__", "a formula")
         self._set(name=name, shapes=shapes, rules=rules, holder=holder)
-        self._set(definition=Definition(function, shapes, pullback, recorded, double))
+        self._set(definition=Definition(function, shapes, pullback, recorded, double, label))
         self._set(key=f"{name} {next(_serial_numbers)}", call=self.dispatch, make=self._make)
         self._set(_compiled=set(), _derived={})
         registry.formulas[self.key] = self
@@ -90,7 +91,7 @@ class Formula:
         definition = self.definition
         state: dict[str, Any] = {"function": definition.function, "shapes": self.shapes, "name": self.name}
         state |= {"pullback": definition.pullback, "rules": self.rules, "holder": self.holder}
-        return state | {"recorded": definition.recorded, "double": definition.double}
+        return state | {"recorded": definition.recorded, "double": definition.double, "label": definition.label}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Formula.__init__(self, state.pop("function"), *state.pop("shapes"), **state)
