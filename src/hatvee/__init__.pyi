@@ -1,5 +1,5 @@
 from .calculus import Matrix, Scalar, Vector, jacobian, jit, lookup, primitive, value_and_jacobian
-from .errors import HatveeError, InputError, LimitError, SingularError, TraceError
+from .errors import GradientError, HatveeError, InputError, LimitError, SingularError, TraceError
 from .fusion import fuse
 from .groups import SE, SE2, SE3, SE23, SO, SO2, SO3, Group, Manifold, Product, Rn, Sim3, Sphere, series
 from .motion import (
@@ -29,6 +29,7 @@ __all__ = [
     "Certificate",
     "Gaussian",
     "GemanMcClure",
+    "GradientError",
     "Graduated",
     "Group",
     "HatveeError",

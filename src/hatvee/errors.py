@@ -64,6 +64,14 @@ class SingularError(HatveeError, ArithmeticError):
         self.soft = soft
 
 
+class GradientError(HatveeError, ArithmeticError):
+    """A backward pass has reached a result of a solve that has no gradient, or none that hatvee computes.
+
+    >>> issubclass(hv.GradientError, ArithmeticError)
+    True
+    """
+
+
 # Checks on a batch, and the parts of a message about one of its items
 
 

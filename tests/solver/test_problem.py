@@ -170,12 +170,6 @@ def test_an_earlier_solution_starts_only_the_variables_that_it_has():
     assert not problem.solve(max_iterations=0)[x].any()
 
 
-def test_a_residual_that_captures_a_tensor_is_refused_by_name():
-    target, problem = pytest.importorskip("torch").ones(2), hv.Problem()
-    with pytest.raises(hv.TraceError, match="pull captures a tensor"):
-        problem.add(lambda x: x - target, problem.variable(np.zeros(2)), name="pull")
-
-
 def test_float32_is_solved_in_float64(rng):
     target = SO3.random(rng=rng)
     problem = hv.Problem()

@@ -14,7 +14,7 @@ from hatvee.calculus.arguments import ARRAY
 from hatvee.calculus.parameters import Parameter
 from hatvee.calculus.recording import Recording, remember
 from hatvee.errors import TraceError
-from hatvee.expr import Shape
+from hatvee.expr import Shape, Traced
 from hatvee.groups import Array, Manifold
 from hatvee.runtime import Formula
 from hatvee.solver.noise import whiten
@@ -25,7 +25,10 @@ SMALLEST_NORM = 1e-12  # where a loss's weight ρ'(r)/2r is taken in place of r 
 
 @dataclass(frozen=True, eq=False)
 class RecordedFunction:
-    """A residual or a loss as it was when added. Call `formula` on the arguments' arrays and then on `captured`."""
+    """A residual or a loss as it was when added.
+
+    Call `formula` on the arguments' arrays, on any tensors that the function captured, and last on `captured`.
+    """
 
     formula: Formula
     captured: np.ndarray
@@ -35,12 +38,12 @@ class RecordedFunction:
     def of(cls, recording: Recording) -> RecordedFunction:
         name = recording.formula.name
         kind, shape = recording.result
-        if len(recording.captured) > 1:
-            raise TraceError(f"{name} captures a tensor or a traced value; pass it as an argument, or as a NumPy array")
+        if any(type(value) is Traced for value in recording.captured):
+            raise TraceError(f"{name} captures a traced value; pass it as an argument, or as a NumPy array")
         if kind is not ARRAY:
             advice = "join its parts with np.concatenate" if issubclass(kind, tuple) else "take its .log()"
             raise TraceError(f"{name} returned {kind.__name__}; it must return numbers, so {advice}")
-        return cls(recording.formula, recording.captured[0], shape)
+        return cls(recording.formula, recording.captured[-1], shape)
 
     def __deepcopy__(self, memo: object) -> RecordedFunction:
         return self  # it never changes
@@ -87,7 +90,10 @@ def record_loss(loss: Callable[[Array], Array], term: str) -> RecordedFunction:
     plans = plans_of(loss)
     if name in plans:
         return plans[name]
-    recording = RecordedFunction.of(record(loss, [(ARRAY, ())], [Parameter("r", 0)], name=name).recording)
+    traced = record(loss, [(ARRAY, ())], [Parameter("r", 0)], name=name).recording
+    recording = RecordedFunction.of(traced)
+    if len(traced.captured) > 1:
+        raise TraceError(f"{name} captures a tensor; a loss takes plain numbers, so learn the term's noise instead")
     if recording.shape:
         raise TraceError(f"the loss of the term {term!r} returned shape {recording.shape}; it must be a number")
     remember(plans, name, recording)

@@ -16,7 +16,9 @@ from hatvee import weights
 from hatvee.errors import InputError, first_index, place, shown
 from hatvee.expr import Shape
 from hatvee.groups import Array
-from hatvee.runtime import Formula, as_array
+from hatvee.runtime import Formula, as_array, autodiff
+from hatvee.runtime.libraries import alike, to_numpy
+from hatvee.solver.variables import private_copy, spread
 from hatvee.uncertainty.matrices import UNROLLED, cholesky, whitener
 from hatvee.weights import NEGLIGIBLE, is_symmetric
 
@@ -41,28 +43,55 @@ def _upper(R: Array) -> Array:
     return R[..., *np.triu_indices(R.shape[-1])]
 
 
-def noise_root(term: str, batch: Shape, m: int, **options: ArrayLike | None) -> np.ndarray:
-    """The root for `sigma`, `covariance` or `information`."""
+def noise_root(term: str, batch: Shape, m: int, tensors: bool = False, **options: ArrayLike | None) -> Array:
+    """The root for `sigma`, `covariance` or `information`. With `tensors`, that of a tensor is one."""
     given = {name: value for name, value in options.items() if value is not None}
     if len(given) > 1:
         raise InputError(f"the term {term!r} got {' and '.join(given)}; give only one of them")
     name, value = given.popitem() if given else ("sigma", 1.0)
     what = f"the {name} of the term {term!r}"
-    array = np.asarray(as_array(value, what), np.float64)
+    array = as_array(value, what)
+    if type(array) is np.ndarray or type(array) is float:
+        array = np.asarray(array, np.float64)
+    else:
+        array = private_copy(array, what, of_element=False, tensors=tensors)
     item_shape = (m,) if name == "sigma" else (m, m)
     if m == 1 and array.shape in ((), batch):
         array = array.reshape(array.shape + item_shape)
     if not _broadcasts_to(array.shape, batch + item_shape) or (name != "sigma" and array.shape[-2:] != item_shape):
         forms = f"be a number or have shape {(*batch, 1)}," if name == "sigma" else "have shape"
         raise InputError(
-            f"{what} has shape {array.shape}; for residuals of length {m} in a batch of shape {batch}, "
+            f"{what} has shape {tuple(array.shape)}; for residuals of length {m} in a batch of shape {batch}, "
             f"it must {forms} {item_shape} or {batch + item_shape}"
         )
+    return _array_root(name, what, array, m) if type(array) is np.ndarray else _tensor_root(name, what, array, m)
+
+
+def _array_root(name: str, what: str, array: np.ndarray, m: int) -> np.ndarray:
     if name == "sigma":
         return _sigma_root(what, array, m)
     if array.size and not any(array.strides[:-2]):  # one matrix that has been broadcast
         array = array[(0,) * (array.ndim - 2)]
     return _covariance_root(what, array) if name == "covariance" else _information_root(what, array)
+
+
+def _tensor_root(name: str, what: str, tensor: Array, m: int) -> Array:
+    """Only noise that is wrong, singular or very large is looked at in NumPy."""
+    (tensor,) = alike([tensor])  # as floats
+    if name == "sigma" and (tensor > 0).all():
+        return spread(1 / tensor, (*tensor.shape[:-1], m))
+    if name != "sigma" and m <= UNROLLED:
+        root, sound = root_formula(name, m)(tensor)
+        rows, columns = np.triu_indices(m)
+        if sound.all() and root[..., np.flatnonzero(rows == columns)].all():
+            return root
+    root = _array_root(name, what, np.asarray(to_numpy(tensor), np.float64), m)
+    if autodiff.needs_gradient(tensor):
+        raise InputError(
+            f"{what} has a gradient, so it must be positive definite and at most {UNROLLED} wide; "
+            "for any other weights, multiply the residual by their root, given as data"
+        )
+    return alike([tensor, root])[1]
 
 
 def _broadcasts_to(shape: Shape, whole: Shape) -> bool:

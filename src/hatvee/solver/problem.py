@@ -6,7 +6,7 @@ import copy
 import math
 from collections.abc import Callable, Mapping
 from numbers import Integral, Real
-from typing import Any, TypeAlias, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,10 +17,15 @@ from hatvee.solver.augmented import descend_under_constraints
 from hatvee.solver.bounds import read_bounds
 from hatvee.solver.constraints import ConstraintStore, read_limits
 from hatvee.solver.descent import Descent, descend
+from hatvee.solver.implicit.adjoint import Solved
+from hatvee.solver.implicit.inputs import Inputs, Tensors
+from hatvee.solver.implicit.solution import TensorSolution, cost_at
+from hatvee.solver.implicit.workspace import HOST
 from hatvee.solver.linearization import Linearization
 from hatvee.solver.priors import prior_residual
 from hatvee.solver.solution import Solution
-from hatvee.solver.space import Retraction, Space, Values, overwritten
+from hatvee.solver.space import Retraction, Values
+from hatvee.solver.starts import GivenStart, Start, given_starts, starting_values
 from hatvee.solver.store import Store
 from hatvee.solver.system import Point, System
 from hatvee.solver.terms import BoundTerm, Loss, Term, bind
@@ -29,12 +34,15 @@ from hatvee.sparse import Structure
 from hatvee.uncertainty import Gaussian
 
 M = TypeVar("M", bound=Manifold)
-Start: TypeAlias = Solution | Mapping[Variable, Any]  # values that replace the starting ones
+
+TOLERANCE = 1e-8
+TENSOR_TOLERANCE = 1e-10
 
 
 class Problem:
     """A sum of squared residuals, to be minimised over variables on any manifolds.
 
+    Data, noise and starting values may be tensors of PyTorch or JAX. Then so are the results, with exact gradients.
     A step moves X to `X + δ`, or to `retractions[type(X)](X, δ)`, which must agree with that to first order.
 
     >>> problem = hv.Problem()
@@ -50,6 +58,7 @@ class Problem:
         self._retractions = dict(retractions or {})
         self._store = Store()
         self._constraints = ConstraintStore(self._store)
+        self._tensors = Tensors()
         self._built: System | None = None  # a view of the store, until that changes
 
     @overload
@@ -86,12 +95,17 @@ class Problem:
         array([ 1., -1.])
         """
         name = f"variable {len(self._store.declared)}" if name is None else str(name)
-        kind, params = read_value(initial, name, scalar)
-        declaration = Declaration(name, kind, params.shape[:-1])
+        kind, params = read_value(initial, name, scalar, tensors=True)
+        declaration = Declaration(name, kind, tuple(params.shape[:-1]))
         box = None if lower is None and upper is None else read_bounds(name, kind, declaration.shape, lower, upper)
         self._built = None
-        self._store.declare(declaration, params.reshape(-1, params.shape[-1]), box)
-        return declaration.handle()
+        is_tensor = type(params) is not np.ndarray
+        start = np.zeros(params.shape) if is_tensor else params
+        self._store.declare(declaration, start.reshape(-1, start.shape[-1]), box)
+        handle = declaration.handle()
+        if is_tensor:
+            self._tensors.starts.append(GivenStart(kind.manifold, self._store.places(handle), params))
+        return handle
 
     def add(
         self,
@@ -110,7 +124,7 @@ class Problem:
         """
         bound = _bound(residual, args, name, loss, sigma=sigma, covariance=covariance, information=information)
         self._built = None
-        self._store.add(bound)
+        self._store.add(self._tensors.set_aside(bound))
         return bound.term
 
     def prior(self, variable: Variable, gaussian: Gaussian, loss: Loss | None = None, name: str = "prior") -> Term:
@@ -151,13 +165,14 @@ class Problem:
         bound = _bound(function, args, name, loss=None)
         limits = read_limits(bound.term, equal, lower, upper)
         self._built = None
-        self._constraints.add(bound, limits)
+        self._constraints.add(self._tensors.set_aside(bound), limits)
         return bound.term
 
     def remove(self, term: Term) -> None:
         """Take out what `add` or `constrain` returned."""
         self._built = None
         (self._constraints if term in self._constraints else self._store).remove(term)
+        self._tensors.data.pop(term, None)
 
     def fix(self, variable: Variable, coordinates: ArrayLike | slice | None = None) -> None:
         """Hold variables where they start, or only some `coordinates` of their right tangents."""
@@ -179,37 +194,47 @@ class Problem:
         self,
         initial: Start | None = None,
         max_iterations: int = 100,
-        tolerance: float = 1e-8,
+        tolerance: float | None = None,
         callback: Callable[[Solution], object] | None = None,
     ) -> Solution:
         """Minimise the cost, until a Gauss-Newton step promises less than `tolerance` times the cost.
 
+        That is 1e-8 by default, and 1e-10 with tensors, since a gradient errs by about its square root.
         Parts that no row joins are solved independently, and `Solution.outcome` tells how each has ended.
         `initial` replaces starting values: an earlier solution, or values by handle. `callback` gets the
         solution so far after each iteration, and stops the solve by returning True.
         """
         if not isinstance(max_iterations, Integral) or max_iterations < 0:
             raise InputError(f"max_iterations is {max_iterations!r}; it must be a whole number from 0")
-        if not (isinstance(tolerance, Real) and 0 <= tolerance < 1):
+        if not (tolerance is None or (isinstance(tolerance, Real) and 0 <= tolerance < 1)):
             raise InputError(f"the tolerance is {tolerance!r}; it must be at least 0 and less than 1")
         if not (callback is None or callable(callback)):
             raise InputError(f"the callback is {callback!r:.80}; it must be a function")
-        system = self._system()
-        start = system.space.clipped(_starting_values(system.space, initial))
+        system, start, inputs = self._posed(initial)
+        if tolerance is None:
+            tolerance = TOLERANCE if inputs is None else TENSOR_TOLERANCE
+
+        def solution(descent: Descent) -> Solution:
+            return Solution(descent) if inputs is None else TensorSolution(Solved.of(Solution(descent)), inputs)
 
         def report(so_far: Descent) -> object:
-            return callback and callback(Solution(so_far))
+            return callback and callback(solution(so_far))
 
         method = descend if system.constraints is None else descend_under_constraints
-        return Solution(method(system, start, max_iterations, tolerance, callback and report))
+        return solution(method(system, start, max_iterations, tolerance, callback and report))
 
     def cost(self, at: Start | None = None) -> float:
         """The cost at the starting values, or `at` others, which are given as for `solve`."""
-        return self._evaluate(at).cost
+        system, start, inputs = self._posed(at)
+        point = _evaluate(system, start)
+        return point.cost if inputs is None else cost_at(system, point, inputs)
 
     def linearize(self, at: Start | None = None) -> Linearization:
         """The residuals and their Jacobians at the starting values, or `at` others, which are given as for `solve`."""
-        return Linearization.at(self._system(), self._evaluate(at))
+        system, start, inputs = self._posed(at)
+        if inputs and inputs.any_needs_gradient():
+            raise InputError("linearize gives NumPy arrays, but the problem has tensors with gradients; detach them")
+        return Linearization.at(system, _evaluate(system, start))
 
     @property
     def structure(self) -> Structure:
@@ -241,13 +266,23 @@ class Problem:
             self._built = System(self._store.space(self._retractions), rows, constraints=self._constraints.view())
         return self._built
 
-    def _evaluate(self, start: Start | None) -> Point:
-        """Raises if the cost is not finite there."""
+    def _posed(self, initial: Start | None) -> tuple[System, Values, Inputs | None]:
+        """The system and its start as NumPy arrays, and the tensors that these came from, if any did."""
         system = self._system()
-        point = system.evaluate(system.space.clipped(_starting_values(system.space, start)))
-        if not math.isfinite(point.cost):
-            raise system.fault(point)
-        return point
+        space = system.space
+        given = given_starts(space, initial)
+        inputs = self._tensors.inputs(system, given)
+        if inputs is None:
+            return system, space.clipped(starting_values(space, given)), None
+        return inputs.filled(system, HOST), space.clipped(inputs.start(space, HOST)), inputs
+
+
+def _evaluate(system: System, start: Values) -> Point:
+    """Raises if the cost is not finite there."""
+    point = system.evaluate(start)
+    if not math.isfinite(point.cost):
+        raise system.fault(point)
+    return point
 
 
 def _bound(
@@ -261,7 +296,7 @@ def _bound(
         raise InputError(f"the residual is {residual!r:.80}; it must be a function")
     name = str(getattr(residual, "__name__", type(residual).__name__) if name is None else name)
     try:
-        return bind(name, residual, args, loss, **noise)
+        return bind(name, residual, args, loss, tensors=True, **noise)
     except (AttributeError, TypeError, InputError) as error:
         if any(map(is_list_of_handles, args)):
             raise InputError(
@@ -269,27 +304,3 @@ def _bound(
                 f"for one row each, pass hv.Variable.stack(variables). As it is: {error}"
             ) from error
         raise
-
-
-def _starting_values(space: Space, initial: Start | None) -> Values:
-    if initial is None:
-        return space.start
-    if isinstance(initial, Solution):
-        values = space.started_from(initial._space, initial._values)
-        if values is None:
-            raise InputError("initial is a solution of another problem; pass its values as {variable: value}")
-        return values
-    if not isinstance(initial, Mapping):
-        raise InputError(f"initial is {type(initial).__name__}; it must be a solution or {{variable: value}}")
-    given: dict[type[Manifold], list[tuple[np.ndarray, np.ndarray]]] = {}
-    for variable, value in initial.items():
-        places = space.places(variable)
-        own = variable.kind
-        kind, params = read_value(value, variable.name, scalar=own.plain == ())
-        if kind.manifold is not own.manifold or params.shape[:-1] not in ((), variable.shape):
-            raise InputError(
-                f"the initial value of {variable.name!r} is {kind.manifold} of batch shape {params.shape[:-1]}; "
-                f"it must be {own.manifold} of batch shape {variable.shape}"
-            )
-        given.setdefault(own.manifold, []).append((places, params))
-    return {M: overwritten(start, given.get(M, [])) for M, start in space.start.items()}

@@ -8,6 +8,7 @@ import numpy as np
 
 from hatvee import storage
 from hatvee.errors import InputError
+from hatvee.groups import Array, Manifold
 from hatvee.groups.manifold import describe, described
 from hatvee.lazy import lazy
 from hatvee.solver.active import ActiveSet
@@ -78,7 +79,7 @@ class Solution:
                 raise InputError(f"{len(named)} variables are called {variable!r}; a name must pick just one")
             variable = named[0].handle()
         places = self._space.places(variable)
-        return variable.kind.shown(self._values[variable.kind.manifold].take(places, axis=0))
+        return variable.kind.shown(self._params(variable.kind.manifold, places))
 
     def __contains__(self, variable: Variable) -> bool:
         declared = self._space.declared
@@ -154,12 +155,15 @@ class Solution:
         covariance = self.covariance(variable)
         mean: Any = self[variable]
         if variable.kind.plain == ():
-            mean = np.expand_dims(mean, -1)
+            mean = mean[..., None]
         return Gaussian(mean, covariance)
 
     def __repr__(self) -> str:
         outcome = "converged" if self.converged else "not converged"
         return f"<solution of cost {self.cost:.7g}, {outcome} at iteration {self.iterations}: {self.reason}>"
+
+    def _params(self, M: type[Manifold], places: np.ndarray) -> Array:
+        return self._values[M].take(places, axis=0)
 
     @lazy
     def _point(self) -> Point:

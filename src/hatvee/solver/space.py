@@ -122,8 +122,8 @@ class Space:
 
     # Values
 
-    def started_from(self, other: Space, values: Values) -> Values | None:
-        """The start, with the `values` of the variables that the other space has too. None if it has none of them.
+    def shared_with(self, other: Space) -> dict[type[Manifold], int] | None:
+        """How many variables of each manifold the other space has too. None if it has none of them.
 
         Declarations are only ever appended. So spaces of one problem, or of its copies, share their first ones.
         """
@@ -134,11 +134,11 @@ class Space:
             unshared[declaration.kind.manifold] += declaration.count
         else:
             return None
-        start = dict(self.start)
-        for M in start.keys() & values.keys():
-            shared = len(values[M]) - unshared[M]
-            start[M] = np.concatenate([values[M][:shared], start[M][shared:]])
-        return start
+        return {M: len(start) - unshared[M] for M, start in other.start.items() if M in self.start}
+
+    def has_retraction(self, M: type[Manifold]) -> bool:
+        """Whether the user has replaced this manifold's plus."""
+        return M in self._retractions
 
     def plus(self, values: Values, step: np.ndarray) -> Values:
         """X ⊕ δ for every block, cut off at the bounds."""

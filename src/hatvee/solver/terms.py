@@ -76,7 +76,7 @@ class BoundTerm:
     term: Term
     residual: RecordedFunction
     variables: list[Variable]
-    data: list[np.ndarray]  # the arguments that are no variables, the captured numbers, and the noise's root
+    data: list[Array]  # the arguments that are no variables, what the function captured, and the noise's root
     loss: RecordedFunction | None
     bounds: np.ndarray | None  # of a graduated loss
 
@@ -95,12 +95,21 @@ class _Signature(NamedTuple):
     residual: RecordedFunction
     leaves: list[Leaf]  # of the data
     batch: Shape
+    captured: list[Array]  # tensors, and last one array of all other numbers
 
 
 def bind(
-    name: str, function: Callable[..., Array], args: Sequence[object], loss: Loss | None, **noise: ArrayLike | None
+    name: str,
+    function: Callable[..., Array],
+    args: Sequence[object],
+    loss: Loss | None,
+    tensors: bool = False,
+    **noise: ArrayLike | None,
 ) -> BoundTerm:
-    """Split the arguments into variables and data, copy the data, and record the function."""
+    """Split the arguments into variables and data, copy the data, and record the function.
+
+    With `tensors`, those among the data stay tensors, which a store cannot take.
+    """
     variables: list[Variable] = []
     arrays: list[Array] = []
     layouts = [flatten(_set_aside(arg, variables), arrays) for arg in args]
@@ -113,16 +122,18 @@ def bind(
     signature = plans.get(key)
     if signature is None:
         signature = _examine(function, name, args, layouts, variables, robust, kept=plans.setdefault((name,), {}))
-        remember(plans, key, signature)
+        remember(plans, key, signature, signature.captured)
     residual = signature.residual
     batch = signature.batch
     m = math.prod(residual.shape)
 
     data = []
     for array, leaf in zip(arrays, signature.leaves, strict=True):
-        own = private_copy(array, name, of_element=leaf.kind is not ARRAY)
+        own = private_copy(array, name, of_element=leaf.kind is not ARRAY, tensors=tensors)
         data.append(_per_row(own, batch, leaf.shape))
-    root = noise_root(name, batch, m, **noise)
+    for tensor in signature.captured[:-1]:
+        data.append(private_copy(tensor, name, of_element=False, tensors=tensors))
+    root = noise_root(name, batch, m, tensors, **noise)
     data += [residual.captured, _per_row(root, batch, root.shape[-1:])]
 
     bounds = loss.bounds(batch, m) if isinstance(loss, Graduated) else None
@@ -174,7 +185,7 @@ def _examine(
     if residual.shape[1:] in [(M.dof,) for M in manifolds]:  # as from `x - Z` with a captured batch Z
         check_captured(name, recording.captured_lengths, batch, long=1)
     _check_rows(math.prod(residual.shape), manifolds, found, batch, robust)
-    return _Signature(residual, found, batch)
+    return _Signature(residual, found, batch, recording.captured)
 
 
 def _set_aside(arg: Any, variables: list[Variable]) -> Any:
@@ -203,7 +214,7 @@ def _map_tuple(function: Callable[[object], object], items: Any) -> tuple:
     return tuple(map(function, items)) if type(items) is tuple else type(items)(*map(function, items))
 
 
-def _per_row(array: np.ndarray, batch: Shape, shape: Shape) -> np.ndarray:
+def _per_row(array: Array, batch: Shape, shape: Shape) -> Array:
     """One item of this shape, or one for each row of the flattened batch."""
     if array.shape == shape:
         return array

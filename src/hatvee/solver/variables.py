@@ -15,7 +15,8 @@ from hatvee.errors import InputError, first_index, place
 from hatvee.expr import Shape, broadcast
 from hatvee.groups import Array, Manifold, Rn
 from hatvee.groups.manifold import Description, describe, described
-from hatvee.runtime import as_array
+from hatvee.runtime import as_array, autodiff, namespace
+from hatvee.runtime.libraries import to_numpy
 from hatvee.storage import version1
 
 T = TypeVar("T")
@@ -231,29 +232,40 @@ def places_of(variable: Variable, declared: Mapping[bytes, Placed]) -> np.ndarra
 # Values and shapes
 
 
-def private_copy(value: Array, name: str, of_element: bool) -> np.ndarray:
-    """The numbers in float64, safe from later changes. Nobody can change an element's array, so that is shared."""
+def private_copy(value: Array, name: str, of_element: bool, tensors: bool = False) -> Array:
+    """The numbers in float64, safe from later changes. Nobody can change an element's array, so that is shared.
+
+    With `tensors`, a tensor stays one.
+    """
     if of_element and type(value) is np.ndarray:
         return np.asarray(value, np.float64, order="C")
-    return np.array(as_array(value, name), np.float64, order="C")
+    array = as_array(value, name)
+    if type(array) is not np.ndarray and (library := autodiff.find([array])):
+        if tensors:
+            return library.private_copy(array, name)
+        if library.needs_gradient(array):
+            raise InputError(f"{name} got a tensor with a gradient, which only hv.Problem passes on; detach it")
+        array = to_numpy(array)
+    return np.array(array, np.float64, order="C")
 
 
-def read_value(value: Manifold | Array, name: str, scalar: bool) -> tuple[Kind, np.ndarray]:
-    """The kind of a starting value, and a private copy of its numbers, of shape (*batch, P)."""
+def read_value(value: Manifold | Array, name: str, scalar: bool, tensors: bool = False) -> tuple[Kind, Array]:
+    """The kind of a starting value, and a `private_copy` of its numbers, of shape (*batch, P)."""
     if isinstance(value, Manifold):
         kind = Kind(type(value), None)
-        params = private_copy(value.params, name, of_element=True)
-        if np.asarray(value.params).dtype != np.float64:
+        params = private_copy(value.params, name, of_element=True, tensors=tensors)
+        if type(params) is np.ndarray and value.dtype.itemsize < 8:
             params = value.from_params(params).params  # back onto the manifold, to all the new digits
     else:
-        params = private_copy(value, f"the variable {name!r}", of_element=False)
-        plain = () if scalar else params.shape[-1:]
+        params = private_copy(value, f"the variable {name!r}", of_element=False, tensors=tensors)
+        plain = () if scalar else tuple(params.shape[-1:])
         if plain == (0,):
-            raise InputError(f"the variable {name!r} has shape {params.shape}; a vector cannot be empty")
+            raise InputError(f"the variable {name!r} has shape {tuple(params.shape)}; a vector cannot be empty")
         if not plain:
             params = params[..., None]
         kind = Kind(Rn(params.shape[-1]), plain)
-    if not np.isfinite(params).all():
+    if not namespace(params).isfinite(params).all():
+        params = to_numpy(params)
         index = first_index(~np.isfinite(params))[:-1]
         raise InputError(f"the variable {name!r} starts at {params[index]}{place(index)}; it must be finite")
     return kind, params
@@ -267,6 +279,6 @@ def common_shape(variables: Sequence[Variable]) -> Shape:
         raise InputError(f"the variables' batch shapes do not broadcast: {listed}") from None
 
 
-def spread(array: np.ndarray, shape: Shape) -> np.ndarray:
+def spread(array: Array, shape: Shape) -> Array:
     """`np.broadcast_to`, which takes microseconds even where it has nothing to do."""
-    return array if array.shape == shape else np.broadcast_to(array, shape)
+    return array if array.shape == shape else namespace(array).broadcast_to(array, shape)

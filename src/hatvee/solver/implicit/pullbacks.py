@@ -1,0 +1,170 @@
+"""The pullbacks of rows: from a cotangent of what each row gives, to cotangents of the variables and of the data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from hatvee.errors import GradientError, TraceError
+from hatvee.expr import guards
+from hatvee.expr.definition import Trace
+from hatvee.expr.derivatives import pullback
+from hatvee.expr.graph import Graph
+from hatvee.expr.nodes import Node, symbol
+from hatvee.groups import Array, Manifold
+from hatvee.groups.access import formulas_of
+from hatvee.runtime import Formula
+from hatvee.runtime.libraries import to_numpy
+from hatvee.solver.implicit.workspace import Workspace
+from hatvee.solver.kernels import SMALLEST_NORM, loss_kernel
+from hatvee.solver.rows import Rows
+from hatvee.solver.space import Space, Values
+from hatvee.solver.variables import spread
+
+Manifolds = tuple[type[Manifold], ...]
+
+SMALLEST_SQUARE = (100 * SMALLEST_NORM) ** 2  # where a weight's slope is taken in place of 0, which has none
+
+
+class Tangents:
+    """The right tangents of all variables in one vector: first a step, and then those that are wholly fixed."""
+
+    def __init__(self, space: Space):
+        self.step = len(space.fixed)
+        self.size = self.step
+        self._first: dict[type[Manifold], np.ndarray] = {}  # coordinate of each variable
+        offsets = np.append(0, space.sizes.cumsum())
+        for M, blocks in space.blocks.items():
+            fixed = np.flatnonzero(blocks < 0)
+            self._first[M] = offsets[blocks]
+            self._first[M][fixed] = self.size + M.dof * np.arange(len(fixed))
+            self.size += M.dof * len(fixed)
+
+    def coordinates(self, M: type[Manifold], places: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """Those of the variables at these places, (..., dof)."""
+        return self._first[M][places][..., None] + np.arange(M.dof)
+
+
+class Pulled(NamedTuple):
+    """The cotangents that some rows give."""
+
+    variables: Array  # as `Tangents` lays them out
+    data: dict[int, Array]  # by the place among a row's data, with an item for each row
+
+
+class Output(NamedTuple):
+    """One result of a formula that takes a row's arguments, and then `extra` ones."""
+
+    formula: Formula
+    number: int = 0
+    extra: Sequence[Array] = ()
+
+
+class RowsAt:
+    """A group of rows at some values."""
+
+    def __init__(self, rows: Rows, values: Values, tangents: Tangents, workspace: Workspace):
+        self.rows = rows
+        self._workspace = workspace
+        self._size = tangents.size
+        slots = [(M, spread(places, (rows.count,))) for M, places in zip(rows.manifolds, rows.places, strict=True)]
+        self.coordinates = workspace.indices(np.hstack([tangents.coordinates(M, places) for M, places in slots]))
+        self.arguments = [workspace.rows(values[M], places) for M, places in slots] + rows.data
+
+    def squares(self) -> Array:
+        return self.rows.kernels.square.call(*self.arguments)
+
+    def weights(self) -> Array:
+        """w = dρ/ds for each row's square s, or one number for all."""
+        if self.rows.loss is None and self.rows.bounds is None:
+            return 1.0
+        return self.rows.weigh(self.squares())[1]
+
+    def weight_slopes(self) -> Array:
+        """dw/ds."""
+        loss = self.rows.loss
+        if loss is None:
+            return 0.0
+        slope = loss_kernel(loss.formula).transposed((True, False))
+        return slope.call(0.0, 1.0, self.squares().clip(SMALLEST_SQUARE), loss.captured)
+
+    def cost_gradient(self) -> Output:
+        """Each row's part w Jᵀr of half the cost's gradient."""
+        squares = 0.0 if self.rows.loss is None else self.squares()
+        no_force = np.zeros(self.rows.kernels.residuals.graph.outputs[1].shape)
+        return self._gradient(self.weights(), self.weight_slopes(), squares, no_force)
+
+    def force(self, y: Array) -> Output:
+        """Each row's Jᵀy, for a constant y (N, m)."""
+        return self._gradient(0.0, 0.0, 0.0, y)
+
+    def _gradient(self, *extra: Array) -> Output:
+        formula = _gradient_formula(self.rows.kernels.residuals, tuple(self.rows.manifolds))
+        return Output(formula, extra=[self._workspace.numbers(array) for array in extra])
+
+    def pull(self, output: Output, cotangent: Array, data: Sequence[int] = ()) -> Pulled:
+        """The cotangents of the variables, and of the data at these places."""
+        xp = self._workspace.xp
+        # Guards against 0 · ∞, as in a discarded branch or a failed part, triple the time. So they are the second try.
+        for guard in guards.nowhere, guards.everywhere:
+            results = self._pulled_rows(output, cotangent, tuple(data), guard)
+            if all(xp.isfinite(result.sum()) for result in results):
+                break
+        else:
+            wrong = [~np.isfinite(to_numpy(result)).reshape(self.rows.count, -1).all(axis=1) for result in results]
+            row = int(np.any(wrong, axis=0).argmax())
+            raise GradientError(f"the gradient is not finite in {self.rows.label(row)}")
+        variables, *of_data = results
+        total = self._workspace.totals(self.coordinates.ravel(), variables.ravel(), self._size)
+        return Pulled(total, dict(zip(data, of_data, strict=True)))
+
+    def _pulled_rows(self, output: Output, cotangent: Array, data: tuple[int, ...], guard: guards.Guard) -> list[Array]:
+        try:
+            formula = _pullback_formula(output.formula, output.number, tuple(self.rows.manifolds), data, guard)
+        except TraceError as error:
+            raise GradientError(
+                f"the gradient of a solution needs second derivatives of the term {self.rows.terms[0].name!r}, "
+                f"but {error}"
+            ) from error
+        results = formula.call(cotangent, *self.arguments, *output.extra)
+        return list(results) if data else [results]
+
+
+@lru_cache(maxsize=256)
+def _gradient_formula(residuals: Formula, manifolds: Manifolds) -> Formula:
+    """Jᵀ(w r + y). The weight w is a line through its value at the present square, so that one kernel fits any loss."""
+    arguments = [symbol(shape) for shape in residuals.shapes]
+    _, r = residuals.definition.call(arguments)
+    weight, slope, present_square, y = extra = [symbol(()), symbol(()), symbol(()), symbol(r.shape)]
+    w = weight + slope * (np.sum(r * r) - present_square)
+    params = arguments[: len(manifolds)]
+    gradient = _on_tangents(manifolds, params, pullback(r, w * r + y, params))
+    return _formula(arguments + extra, [gradient], residuals.name)
+
+
+@lru_cache(maxsize=1024)
+def _pullback_formula(
+    formula: Formula, output: int, manifolds: Manifolds, data: tuple[int, ...], guard: guards.Guard
+) -> Formula:
+    """From a cotangent of one output, and the arguments, to the cotangents of all tangents and of the chosen data."""
+    arguments = [symbol(shape) for shape in formula.shapes]
+    result = formula.definition.call(arguments)[output]
+    cotangent = symbol(result.shape)
+    count = len(manifolds)
+    params = arguments[:count]
+    parts = pullback(result, cotangent, params + [arguments[count + place] for place in data], guard)
+    variables = _on_tangents(manifolds, params, parts[:count])
+    return _formula([cotangent, *arguments], [variables, *parts[count:]], formula.name)
+
+
+def _on_tangents(manifolds: Manifolds, params: list[Node], cotangents: list[Node]) -> Node:
+    """Cotangents of the variables' `params`, as those of their right tangents, end to end."""
+    pulls = [formulas_of(M).pull_plus_right.definition for M in manifolds]
+    return np.concatenate([pull.call([x, c])[0] for pull, x, c in zip(pulls, params, cotangents, strict=True)])
+
+
+def _formula(inputs: list[Node], outputs: list[Node], name: str) -> Formula:
+    return Formula(Trace(Graph(inputs, outputs), packed=()), *(x.shape for x in inputs), name=name)
