@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 from hatvee.lazy import lazy
 from hatvee.solver import lockstep
 from hatvee.solver.alone import Alone
+from hatvee.solver.graduated_parts import Graduations
 from hatvee.solver.lanes import Lanes, find_families
 from hatvee.solver.lockstep import Lockstep
 from hatvee.solver.outcomes import Ledger, Outcomes
@@ -38,6 +40,13 @@ class Descent:
         return self.system.evaluate(self.values)
 
 
+class Method(Protocol):
+    """A way to advance several parts together."""
+
+    def advance(self, limit: int) -> np.ndarray:
+        """Go on up to iteration `limit`. The result holds the parts that are handed over to the general loop."""
+
+
 def descend(
     system: System,
     start: Values,
@@ -52,7 +61,7 @@ def descend(
         ledger.cost[:] = ledger.start_cost[:] = system.costs_by_part(ledger.evaluate_start())[:-1]
         return _so_far(ledger, out_of_iterations)
 
-    together, others = _share_out(ledger)
+    together, others = _share_out(ledger, max_iterations)
     alone = Alone(ledger)
     alone.admit(others)
     limit = 0
@@ -68,24 +77,27 @@ def descend(
     return _so_far(ledger, out_of_iterations)
 
 
-def _share_out(ledger: Ledger) -> tuple[list[Lanes | Lockstep], np.ndarray]:
+def _share_out(ledger: Ledger, max_iterations: int) -> tuple[list[Method], np.ndarray]:
     """The methods that advance several parts together, and the parts that none of them takes."""
-    partition = ledger.system.partition
-    families = find_families(ledger.system, ledger.parts)
-    methods: list[Lanes | Lockstep] = [Lanes(ledger, family) for family in families]
+    system = ledger.system
+    families = find_families(system, ledger.parts)
+    methods: list[Method] = [Lanes(ledger, family) for family in families]
     left = ledger.running.copy()
     for family in families:
         left[family.parts] = False
-    parts = left.nonzero()[0]
-    if len(parts) >= lockstep.FEWEST:
-        suited = partition.sizes <= lockstep.LARGEST
-        for rows, members in zip(ledger.system.rows, partition.rows, strict=True):
+    if np.count_nonzero(left) >= lockstep.FEWEST:
+        modest = left & (system.partition.sizes <= lockstep.LARGEST)
+        graduated = np.zeros(len(left), bool)
+        for rows, members in zip(system.rows, system.partition.rows, strict=True):
             if rows.bounds is not None:
-                suited &= members.counts == 0
-        if suited[parts].sum() >= lockstep.FEWEST:
-            methods.append(Lockstep(ledger, parts[suited[parts]]))
-            parts = parts[~suited[parts]]
-    return methods, parts
+                graduated |= members.counts > 0
+        if len(parts := np.flatnonzero(modest & ~graduated)) >= lockstep.FEWEST:
+            methods.append(Lockstep(ledger, parts))
+            left[parts] = False
+        if len(parts := np.flatnonzero(modest & graduated)) >= lockstep.FEWEST:
+            methods.append(Graduations(ledger, parts, descend, max_iterations))
+            left[parts] = False
+    return methods, left.nonzero()[0]
 
 
 def _so_far(ledger: Ledger, unfinished: Verdict, copy: bool = False) -> Descent:

@@ -10,10 +10,12 @@ import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
+from typing import Protocol
 
 import numpy as np
 
 from hatvee.solver.levenberg import LevenbergMarquardt, Progress
+from hatvee.solver.space import Values
 from hatvee.solver.system import Point, System
 
 Weight = Callable[[np.ndarray], np.ndarray]
@@ -26,7 +28,7 @@ NARROWINGS = 30  # at most, from there down to the scale c
 CAUCHY_SCALE = 0.1
 
 
-def geman_mcclure(q: np.ndarray, scale: float = 1.0) -> np.ndarray:
+def geman_mcclure(q: np.ndarray, scale: float | np.ndarray = 1.0) -> np.ndarray:
     """Nearly a plain square where q is far below the scale, and blind to rows far beyond it."""
     return (1 + q / scale) ** -2.0
 
@@ -41,8 +43,131 @@ def truncation(q: np.ndarray, mu: float) -> np.ndarray:
     return np.clip(np.sqrt(mu * (mu + 1) / np.maximum(q, 1e-300)) - mu, 0, 1)
 
 
+class Reweighting(Protocol):
+    """Solves a system with fixed weights for its graduated rows, which are given end to end."""
+
+    def step(self, point: Point, weights: np.ndarray) -> Point:
+        """Where one iteration leads, with its cost under the truncated loss."""
+
+    def settle(self, point: Point, weights: np.ndarray, steps: int) -> Values:
+        """Where a solve of at most so many steps ends."""
+
+
+class Search:
+    """The search for the rows to keep. Each part of the system makes its own choices, so masks go by part."""
+
+    def __init__(self, system: System, solver: Reweighting):
+        self._system = system
+        self._solver = solver
+        self._partition = partition = system.partition
+        pairs = zip(system.rows, partition.of_rows, strict=True)
+        self._owners = np.concatenate([owners for rows, owners in pairs if rows.bounds is not None])
+        self._closures = _loop_closures(system)
+
+    def stages(self, start: Point) -> Iterator[Point]:
+        """The best point so far, after each stage."""
+        point = self._settle(start, self._partition.row_counts > 0, geman_mcclure)
+        best = self._better(start, point)
+        yield best
+        searching = self.total(self.outliers(point)) > 0
+        if not searching.any():
+            return
+
+        # Let far rows pull, in case the start was poor. Plain least squares would fold a map with false closures.
+        looped = self.total(self._closures) > 0
+        point = self._settle(point, searching & looped, cauchy, CAUCHY_SCALE)
+        if (plain := searching & ~looped).any():
+            point = self.merged(plain, self._least_squares(start, point), point)
+            best = self._better(best, point)
+            yield best
+            point = self._narrow(point, plain)
+        best = self._better(best, self._settle(point, searching, geman_mcclure))
+        yield best
+
+        point = best
+        for mu in (0.3, 1.0, 3.0):
+            point = self._step(point, searching, self._weights(point, partial(truncation, mu=mu)))
+        yield self._better(best, point)
+
+    def outliers(self, point: Point) -> np.ndarray:
+        return self._ratios(point) > 1
+
+    def total(self, numbers: np.ndarray) -> np.ndarray:
+        """Each part's sum of a number for each graduated row."""
+        return np.bincount(self._owners, numbers, self._partition.count)
+
+    def merged(self, chosen: np.ndarray, point: Point, other: Point) -> Point:
+        """The point that is `point` in the chosen parts, and `other` in the rest."""
+        chosen = chosen & (self._partition.row_counts > 0)
+        if not chosen.any():
+            return other
+        if chosen.sum() == np.count_nonzero(self._partition.row_counts):
+            return point
+        masks = {M: np.append(chosen, False)[owners, None] for M, owners in self._partition.of_variables.items()}
+        return self._system.evaluate({M: np.where(masks[M], point.values[M], other.values[M]) for M in masks})
+
+    def _better(self, old: Point, new: Point) -> Point:
+        return self.merged(self._system.costs_by_part(new)[:-1] < self._system.costs_by_part(old)[:-1], new, old)
+
+    def _least_squares(self, first: Point, second: Point) -> Point:
+        """The better of what solves with no loss on the graduated rows reach from two starts."""
+        ones = np.ones(len(self._owners))
+        plain = self._system.reweighted(ones)
+        ends = [self._solver.settle(start, ones, PLAIN_STEPS) for start in (first, second)]
+        costs = [plain.costs_by_part(plain.evaluate(values))[:-1] for values in ends]
+        return self.merged(costs[1] < costs[0], self._system.evaluate(ends[1]), self._system.evaluate(ends[0]))
+
+    def _narrow(self, point: Point, parts: np.ndarray) -> Point:
+        """Step by step from a loss that is convex for all rows to one of the scale c."""
+        widest = np.ones(self._partition.count)
+        np.maximum.at(widest, self._owners, 2 * self._ratios(point))
+        steps = parts * (np.minimum(np.ceil(np.log(widest) / math.log(1.4)), NARROWINGS) - 1)
+        for k in range(int(steps.max())):
+            scales = widest ** (1 - k / np.maximum(steps, k + 1))
+            weights = self._weights(point, partial(geman_mcclure, scale=scales[self._owners]))
+            point = self._step(point, k < steps, weights)
+        return point
+
+    def _settle(self, point: Point, parts: np.ndarray, weight: Weight, scale: float = 1.0) -> Point:
+        """Reweight and step, until that changes little."""
+        fewest = self.total(self.outliers(point))
+        idle = np.zeros(len(parts), int)
+        while parts.any():
+            weights = self._weights(point, weight)
+            before = self._ratios(point)
+            point = self._step(point, parts, weights)
+            gain = abs(self.total(weights * (before - self._ratios(point))))
+            outliers = self.total(self.outliers(point))
+            admitted = outliers < fewest
+            fewest = np.minimum(fewest, outliers)
+            idle += ~admitted
+            parts = parts & (admitted | (gain >= SETTLED * scale)) & (idle < PATIENCE)
+        return point
+
+    def _weights(self, point: Point, weight: Weight) -> np.ndarray:
+        """Of a part's loop closures beyond c, only the nearest take part."""
+        q = self._ratios(point)
+        weights = weight(q)
+        far = np.flatnonzero(self._closures & (q > 1))
+        if len(far):
+            far = far[np.lexsort((q[far], self._owners[far]))]
+            owners = self._owners[far]
+            ranks = np.arange(len(far)) - owners.searchsorted(owners)
+            most = np.floor(FAR_CLOSURES * np.sqrt(np.bincount(self._partition.of_block[:-1])))
+            weights[far[ranks >= most[owners]]] = 0
+        return weights
+
+    def _step(self, point: Point, parts: np.ndarray, weights: np.ndarray) -> Point:
+        return self.merged(parts, self._solver.step(point, weights), point)
+
+    def _ratios(self, point: Point) -> np.ndarray:
+        """q for the graduated rows, end to end. It is 0 for a trusted row."""
+        pairs = zip(self._system.rows, point.squares, strict=True)
+        return np.concatenate([squares / rows.bounds for rows, squares in pairs if rows.bounds is not None])
+
+
 class Graduation:
-    """One solve of a system that has graduated rows.
+    """The solve of a system that is one part, and has graduated rows.
 
     Each stage of the search counts as one iteration, and yields the best point so far.
     """
@@ -51,99 +176,34 @@ class Graduation:
         self._system = system
         self._start = start
         self._tolerance = tolerance
-        self._closures = _loop_closures(system)
-        self._best = start
+        self._search = Search(system, self)
         self._solve: LevenbergMarquardt | None = None  # the last, which lends its damping and its analysis
 
     def __iter__(self) -> Iterator[Progress]:
-        for point in self._search():
-            self._best = min(self._best, point, key=_cost)
-            yield Progress(self._best)
-        yield from self._finish(self._best)
+        for point in self._search.stages(self._start):
+            yield Progress(point)
+        yield from self._finish(point)
 
-    def _search(self) -> Iterator[Point]:
-        """The point that each stage reaches."""
-        point = self._settle(self._start, geman_mcclure)
-        yield point
-        if not self._outliers(point).any():
-            return
+    def step(self, point: Point, weights: np.ndarray) -> Point:
+        first = next(iter(self._reweighted(point, weights, self._damping())))
+        return self._truncated(first.point, point)
 
-        # Let far rows pull, in case the start was poor. Plain least squares would fold a map with false closures.
-        if self._closures.any():
-            point = self._settle(point, cauchy, CAUCHY_SCALE)
-        else:
-            point = self._least_squares([self._start, point])
-            yield point
-            point = self._narrow(point)
-        yield self._settle(point, geman_mcclure)
-
-        point = self._best
-        for mu in (0.3, 1.0, 3.0):
-            point = self._step(point, self._weights(point, partial(truncation, mu=mu)))
-        yield point
-
-    def _least_squares(self, starts: list[Point]) -> Point:
-        """The best that solves with no loss on the graduated rows reach from these starts."""
-        ends = []
-        for start in starts:
-            solve = self._reweighted(start, np.ones(len(self._closures)), damping=0.0)
-            for _ in islice(solve, PLAIN_STEPS):
-                pass
-            ends.append(solve.point)
-        return self._system.evaluate(min(ends, key=_cost).values)
-
-    def _narrow(self, point: Point) -> Point:
-        """Step by step from a loss that is convex for all rows to one of the scale c."""
-        widest = max(2 * self._ratios(point).max(), 1.0)
-        count = min(math.ceil(math.log(widest, 1.4)), NARROWINGS)
-        for scale in np.geomspace(widest, 1, count)[:-1]:
-            point = self._step(point, self._weights(point, partial(geman_mcclure, scale=scale)))
-        return point
-
-    def _settle(self, point: Point, weight: Weight, scale: float = 1.0) -> Point:
-        """Reweight and step, until that changes little."""
-        fewest = self._outliers(point).sum()
-        idle = 0
-        while idle < PATIENCE:
-            weights = self._weights(point, weight)
-            before = self._ratios(point)
-            point = self._step(point, weights)
-            gain = abs(np.sum(weights * (before - self._ratios(point))))
-            outliers = self._outliers(point).sum()
-            if outliers < fewest:
-                fewest = outliers
-            elif gain < SETTLED * scale:
-                break
-            else:
-                idle += 1
-        return point
+    def settle(self, point: Point, weights: np.ndarray, steps: int) -> Values:
+        solve = self._reweighted(point, weights, damping=0.0)
+        for _ in islice(solve, steps):
+            pass
+        return solve.point.values
 
     def _finish(self, point: Point) -> Iterator[Progress]:
         """Solve for the inliers alone, until they are the same afterwards. No round raises the cost."""
         while True:
-            outliers = self._outliers(point)
+            outliers = self._search.outliers(point)
             for reached, verdict in self._reweighted(point, np.where(outliers, 0.0, 1.0), self._damping()):
                 point = self._truncated(reached, point)
-                if verdict and not (verdict.converged and (self._outliers(point) != outliers).any()):
+                if verdict and not (verdict.converged and (self._search.outliers(point) != outliers).any()):
                     yield Progress(point, verdict)
                     return
                 yield Progress(point)
-
-    def _weights(self, point: Point, weight: Weight) -> np.ndarray:
-        """Of the loop closures beyond c, only the nearest take part."""
-        q = self._ratios(point)
-        weights = weight(q)
-        far = np.flatnonzero(self._closures & (q > 1))
-        most = int(FAR_CLOSURES * math.sqrt(len(self._system.space.sizes)))
-        if len(far) > most:
-            farthest = np.argpartition(q[far], most)[most:]
-            weights[far[farthest]] = 0
-        return weights
-
-    def _step(self, point: Point, weights: np.ndarray) -> Point:
-        """One iteration with these weights."""
-        first = next(iter(self._reweighted(point, weights, self._damping())))
-        return self._truncated(first.point, point)
 
     def _reweighted(self, point: Point, weights: np.ndarray, damping: float) -> LevenbergMarquardt:
         """A solve from this point, with these weights for the graduated rows, end to end."""
@@ -158,18 +218,6 @@ class Graduation:
     def _truncated(self, reached: Point, before: Point) -> Point:
         """The point that a reweighted solve has reached, with its cost under the truncated loss."""
         return before if reached.values is before.values else self._system.evaluate(reached.values)
-
-    def _ratios(self, point: Point) -> np.ndarray:
-        """q for the graduated rows, end to end. It is 0 for a trusted row."""
-        pairs = zip(self._system.rows, point.squares, strict=True)
-        return np.concatenate([squares / rows.bounds for rows, squares in pairs if rows.bounds is not None])
-
-    def _outliers(self, point: Point) -> np.ndarray:
-        return self._ratios(point) > 1
-
-
-def _cost(point: Point) -> float:
-    return point.cost
 
 
 def _loop_closures(system: System) -> np.ndarray:

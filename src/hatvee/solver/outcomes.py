@@ -76,17 +76,36 @@ class Ledger:
             self.evaluate_start()
 
     def values_in(self, restriction: Restriction) -> Values:
-        return {M: self.values[M][places] for M, places in restriction.places.items()}
+        return {M: self.values[M].take(places, axis=0) for M, places in restriction.places.items()}
 
     def keep_values(self, restriction: Restriction, values: Values) -> None:
         for M, places in restriction.places.items():
             if restriction.system.space.moves(M):
-                self.values[M][places] = values[M]
+                self.values[M][slice(None) if restriction.system is self.system else places] = values[M]
 
     def note_iteration(self, iteration: int, cost: float) -> None:
         """Some parts have this cost after that iteration. The first is iteration 1."""
         self._reached += [0.0] * (iteration - len(self._reached))
         self._reached[iteration - 1] += cost
+
+    def note_steps(
+        self, restriction: Restriction, moved: np.ndarray, values: Values, costs: np.ndarray, iteration: int
+    ) -> None:
+        """In this iteration, the parts of the mask `moved` have reached these values and costs."""
+        if not moved.any():
+            return
+        parts = restriction.parts[moved]
+        self.cost[parts] = costs[moved]
+        self.iterations[parts] = iteration
+        self.note_iteration(iteration, float(costs[moved].sum()))
+        for M, owners in restriction.system.partition.of_variables.items():
+            if restriction.system.space.moves(M):
+                changed = np.append(moved, False)[owners]
+                self.values[M][restriction.places[M][changed]] = values[M][changed]
+
+    def note_converged(self, parts: np.ndarray) -> None:
+        self.running[parts] = False
+        self.converged[parts] = True
 
     def finish(self, part: int, verdict: Verdict) -> None:
         self.running[part] = False

@@ -65,6 +65,33 @@ class Partition:
         counts = [members.counts for members in self.rows]
         return reduce(np.add, counts) if counts else np.zeros(self.count, np.int64)
 
+    # Numbers that go with the coordinates of a step
+
+    @lazy
+    def _of_coordinates(self) -> np.ndarray:
+        return self.of_block[:-1].repeat(self._space.sizes)
+
+    def total(self, numbers: np.ndarray) -> np.ndarray:
+        """Each part's sum over its coordinates."""
+        return np.bincount(self._of_coordinates, numbers, self.count)
+
+    def any(self, mask: np.ndarray) -> np.ndarray:
+        return self.total(mask) > 0
+
+    def spread(self, by_part: np.ndarray) -> np.ndarray:
+        """For each coordinate, the entry of its part."""
+        return by_part[self._of_coordinates]
+
+    def coordinates_of(self, parts: np.ndarray) -> np.ndarray:
+        """A row for each of these parts. Short ones are filled up with the position just past the end of a step."""
+        members = Members(self._of_coordinates, self.count)
+        counts = members.counts[parts, None]
+        columns = np.arange(counts.max(initial=0))
+        own = members.at(members.first[parts, None] + np.minimum(columns, counts - 1))
+        return np.where(columns < counts, own, len(self._of_coordinates))
+
+    # Numbers that go with rows
+
     def totals(self, numbers: Sequence[np.ndarray]) -> np.ndarray:
         """Each part's sum of a number for each row, and last that of the rows which belong to no part."""
         total = np.zeros(self.count + 1)

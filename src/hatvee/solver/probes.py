@@ -19,6 +19,7 @@ from hatvee.solver.system import System
 from hatvee.sparse import DENSE_LIMIT
 
 SOFTEST = 1e-22  # the least curvature that J resolves along a direction, as a fraction of that of diag H
+SLOPE_NOISE = (16 * stopping.EPSILON) ** 2  # the square of the relative error in a slope along a free direction
 # Lengths, in the units of `probe_scales`:
 DIFFERENCE = 1e-5  # for a difference of gradients
 NUDGE = 0.03  # to see whether the cost changes along a free direction
@@ -34,6 +35,11 @@ BACKSTEPS = 4.0 ** -np.arange(1, 27)  # fractions of a failed step, at which the
 def probe_scales(diagonal: np.ndarray, magnitudes: np.ndarray, cost: Numbers) -> np.ndarray:
     """For each coordinate, the move that changes the residuals by their own size. It is at most its own size."""
     return np.where(diagonal > 0, np.minimum(np.sqrt(cost / diagonal), trust_region.sizes(magnitudes)), 1.0)
+
+
+def is_sloped(slope: Numbers, square: Numbers, cost: Numbers, tolerance: Numbers) -> Mask:
+    """Whether the slope gᵀv along a free direction is more than rounding. `square` is vᵀ diag(H) v."""
+    return slope * slope > (SLOPE_NOISE + SOFTEST * tolerance) * np.abs(cost) * square
 
 
 def is_straight(longer: Numbers, shorter: Numbers) -> Mask:
@@ -60,6 +66,7 @@ class Neighbourhood:
         self._model = model
         self._solver = solver
         self._cost = abs(model.point.cost)
+        self._tolerance = tolerance
         self._negligible = max(tolerance, stopping.EPSILON) * self._cost
 
     def rounding_error(self, delta: np.ndarray) -> float:
@@ -230,7 +237,7 @@ class Neighbourhood:
 
     def _least_change(self, delta: np.ndarray) -> float:
         """The least change of the cost that counts after this step."""
-        return self._negligible + stopping.BLUR * self.rounding_error(delta)
+        return float(stopping.least_change(self._cost, self.rounding_error(delta), self._tolerance))
 
     def _try(self, delta: np.ndarray) -> Trial:
         return try_step(self._system, self._point, delta)

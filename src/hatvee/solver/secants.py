@@ -22,7 +22,7 @@ MISS = 0.05  # if it missed its promise by this fraction
 STRETCH = 4  # where the cost curves downwards, a step so many times longer gains more
 
 
-class _Departure(NamedTuple):
+class Departure(NamedTuple):
     """The point that the last step left."""
 
     gradient: np.ndarray
@@ -34,7 +34,7 @@ class Pair(NamedTuple):
     s: np.ndarray  # a step that was taken
     y: np.ndarray  # the change of the gradient along it
     z: np.ndarray  # H⁻¹y, from the change of the Gauss-Newton step
-    sy: float
+    sy: Numbers
 
 
 class Secants:
@@ -42,12 +42,12 @@ class Secants:
 
     def __init__(self) -> None:
         self._pairs: deque[Pair] = deque(maxlen=MEMORY)
-        self._departure: _Departure | None = None
+        self._departure: Departure | None = None
 
     def record(self, model: LinearModel, step: Step, taken: np.ndarray, gained: float, promised: float) -> None:
         """Note the move `taken` from the point of this model and step, if convergence looks slow."""
         if is_late(step.decrease(), model.point.cost) and (self._pairs or has_missed(gained, promised)):
-            self._departure = _Departure(model.gradient, step.delta, taken)
+            self._departure = Departure(model.gradient, step.delta, taken)
         else:
             self.forget()
 
@@ -80,7 +80,7 @@ def has_missed(gained: Numbers, promised: Numbers) -> Mask:
 
 
 def two_loop_recursion(
-    pairs: Sequence[Pair], gradient: np.ndarray, newton: np.ndarray, dot: Callable[[np.ndarray, np.ndarray], float]
+    pairs: Sequence[Pair], gradient: np.ndarray, newton: np.ndarray, dot: Callable[[np.ndarray, np.ndarray], Numbers]
 ) -> np.ndarray:
     """The step of L-BFGS, from the pairs with the oldest first."""
     q = -gradient

@@ -84,6 +84,11 @@ def is_soft(diagonal: Numbers, cost: Numbers) -> Mask:
     return diagonal < 10 * np.abs(cost)
 
 
+def least_change(cost: Numbers, error: Numbers, tolerance: float) -> Numbers:
+    """The least change of the cost that counts in a probe, beside this rounding `error`."""
+    return max(tolerance, EPSILON) * np.abs(cost) + BLUR * error
+
+
 def is_all_rounding(cost: Numbers, error: Numbers) -> Mask:
     """Whether the cost is so near its rounding `error` that no probe could show a lower one."""
     return (np.abs(cost) <= BLUR * error) & (np.abs(cost) <= NEARLY_ZERO_COST)

@@ -14,10 +14,8 @@ from hatvee.solver.lanes import state as codes
 from hatvee.solver.lanes.factor import Factor
 from hatvee.solver.lanes.state import BEND, FRESH, RUNNING, SECANT, SHORTER, WHOLE, Layout, State
 from hatvee.solver.line_search import PROBE, SHORT
-from hatvee.solver.probes import SOFTEST
+from hatvee.solver.probes import is_sloped
 from hatvee.solver.stopping import EPSILON
-
-NOISE = (16 * EPSILON) ** 2  # the square of the relative error in the slope along a free direction
 
 
 def judge_smooth(layout: Layout, s: State) -> State:
@@ -192,10 +190,10 @@ def _examine(layout: Layout, s: State, diagonal: Array, delta: Array, factor: Fa
     saddle = np.any(movable & stopping.is_soft(diagonal, s.cost))
     blind = np.any(movable & ((diagonal == 0) | stopping.is_idle(diagonal, magnitudes, s.cost)))
     if factor:
-        slopes = factor.V @ s.gradient
-        noise = NOISE * (_dot(diagonal * delta, delta) + np.abs(s.cost)) + SOFTEST * s.tolerance * np.abs(s.cost)
+        scale = np.abs(s.cost) + _dot(diagonal * delta, delta)  # the errors of V let the step's own slope leak in
+        sloped = is_sloped(factor.V @ s.gradient, (factor.V * factor.V) @ diagonal, scale, s.tolerance)
         saddle = saddle | np.any(factor.free)
-        blind = blind | np.any(factor.free & (slopes * slopes > noise * ((factor.V * factor.V) @ diagonal)))
+        blind = blind | np.any(factor.free & sloped)
     doubt = np.where(blind, codes.BLIND, np.where(saddle, codes.SADDLE, codes.NO_DOUBT))
     return s._replace(error=error, doubt=np.where(stopping.is_all_rounding(s.cost, error), codes.NO_DOUBT, doubt))
 

@@ -97,8 +97,7 @@ class Lanes:
             running = np.flatnonzero(status == codes.RUNNING)
             left = cohort.chosen(running) if len(running) else None
             parts = parts[converged]
-        ledger.running[parts] = False
-        ledger.converged[parts] = True
+        ledger.note_converged(parts)
         if self._is_lone and len(parts):
             ledger.finish(parts[0], self._verdict(cohort.records[:, 0].tolist()))
         return left, handed_over

@@ -1,0 +1,74 @@
+"""The saddle probe of `probes.py`, for many small parts at once.
+
+It only looks. A part at which it finds anything goes on in the general loop, which knows what to do about it.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from hatvee.solver import stopping
+from hatvee.solver.probes import BOWL, DIFFERENCE, ESCAPES, probe_scales
+
+
+class Points(NamedTuple):
+    """The points of P parts of n coordinates. Each array but `cost` has the shape (P, n)."""
+
+    cost: np.ndarray
+    gradient: np.ndarray
+    diagonal: np.ndarray  # of H
+    magnitudes: np.ndarray
+    sides: np.ndarray  # 1 or -1 for a side on which a coordinate has room, and 0 if it is held
+
+
+class Sampler(Protocol):
+    """Evaluates parts after each of K steps (P, K, n) from their points."""
+
+    def gradients(self, steps: np.ndarray) -> np.ndarray:
+        """(P, K, n)"""
+
+    def costs(self, which: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """(P, K), for only the parts at these positions."""
+
+
+def may_be_saddle(points: Points, sampler: Sampler, tolerance: float) -> np.ndarray:
+    """For each part, whether the cost falls along the direction in which it curves least, or that cannot be told."""
+    cost = abs(points.cost)[:, None]
+    scales = points.sides * probe_scales(points.diagonal, points.magnitudes, cost)
+    unit = np.eye(scales.shape[1])
+    change = sampler.gradients(DIFFERENCE * scales[:, None] * unit) - points.gradient[:, None]
+    hessians = change * (scales / (DIFFERENCE * cost))[:, None] + unit * (scales == 0)[:, None]
+    hessians = (hessians + hessians.swapaxes(1, 2)) / 2
+
+    suspect = ~np.isfinite(hessians).all(axis=(1, 2))
+    unclear = np.flatnonzero(~suspect & ~_is_definite(hessians - BOWL * unit))
+    if len(unclear):
+        directions = scales[unclear] * np.linalg.eigh(hessians[unclear])[1][:, :, 0]
+        for signed in directions, -directions:
+            suspect[unclear] |= _falls_along(points, sampler, tolerance, unclear, signed)
+    return suspect
+
+
+def _falls_along(
+    points: Points, sampler: Sampler, tolerance: float, which: np.ndarray, directions: np.ndarray
+) -> np.ndarray:
+    """Whether ever longer steps make the cost fall notably before it rises."""
+    cost = points.cost[which, None]
+    steps = ESCAPES[:, None] * directions[:, None]
+    gains = cost - sampler.costs(which, steps)
+    last_digits = stopping.last_digit_costs(points.diagonal[which, None], points.magnitudes[which, None], steps)
+    margins = stopping.least_change(cost, stopping.rounding_error(cost, np.sum(last_digits, axis=-1)), tolerance)
+    has_risen = np.logical_or.accumulate(~(gains >= -margins), axis=1)
+    return ((gains > margins) & ~has_risen).any(axis=1)
+
+
+def _is_definite(matrices: np.ndarray) -> np.ndarray:
+    """By elimination, which for many small matrices is far quicker than their eigenvalues."""
+    rest = np.ascontiguousarray(np.moveaxis(matrices, 0, -1))
+    definite = np.ones(len(matrices), bool)
+    while len(rest):
+        definite &= rest[0, 0] > 0
+        rest = rest[1:, 1:] - rest[1:, :1] * (rest[0, 1:] / rest[0, 0])
+    return definite
