@@ -8,13 +8,16 @@ factorisation and one solve for all edges together.
 
 from __future__ import annotations
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
+from hatvee.groups import Array
 from hatvee.posegraph.network import Network, State
 from hatvee.posegraph.problem import GraphProblem
 from hatvee.posegraph.search import cheapest_start
+from hatvee.runtime import Formula
 
 DRAWS = 16  # of simulated noise, and two more for each degree of freedom
 LEAST_VARIANCE = 1e-9  # is added to C, which is zero for an edge that no other can contradict
@@ -59,15 +62,11 @@ class EdgeTester:
         variance_factor = solution.cost / problem.redundancy if problem.redundancy > 0 else 0.0
 
         remainder = self._remainder_of_fit(problem, kept, state)
-        r = remainder[:, :, :1]
         simulated = remainder[:, :, 1:]
         dof, draws = simulated.shape[1:]
         C = simulated @ simulated.swapaxes(1, 2) / draws
-        variance = np.einsum("nii->n", C) / dof
-        C += (LEAST_VARIANCE + 1e-14 * variance)[:, None, None] * np.eye(dof)
-        chi2 = (r * np.linalg.solve(C, r)).sum(axis=(1, 2))
-        # Leaving a kept edge out turns I - JΣJᵀ into its inverse.
-        log_variance_ratio = np.where(kept, -1, 1) * np.linalg.slogdet(C)[1]
+        chi2, variance, log_det = _statistics(dof)(remainder[:, :, 0], C)
+        log_variance_ratio = np.where(kept, -log_det, log_det)  # leaving a kept edge out inverts I - JΣJᵀ
         return EdgeTests(chi2, variance, log_variance_ratio, variance_factor, state)
 
     def _remainder_of_fit(self, problem: GraphProblem, kept: np.ndarray, state: State) -> np.ndarray:
@@ -80,3 +79,29 @@ class EdgeTester:
         for rows, columns in zip(others, self._columns[1:], strict=True):
             right += rows.transpose_times(columns)
         return self._columns[0] - edges.times(problem.linearize(state).solve(right))
+
+
+@cache
+def _statistics(dof: int) -> Formula:
+    """From an edge's r and C: its χ², the mean eigenvalue of C, and log det C."""
+
+    def statistics(r: Array, C: Array) -> tuple[Array, Array, Array]:
+        variance = np.trace(C) / dof
+        chi2, log_det = chi2_and_log_det(r, C, LEAST_VARIANCE + 1e-14 * variance)
+        return chi2, variance, log_det
+
+    return Formula(statistics, (dof,), (dof, dof))
+
+
+def chi2_and_log_det(r: Array, C: Array, added: Array) -> tuple[Array, Array]:
+    """rᵀA⁻¹r and log det A, for one A = C + added · I. C is semidefinite, so a pivot below `added` is rounding."""
+    chi2 = 0.0
+    log_det = 0.0
+    for _ in range(len(C)):
+        pivot = np.maximum(C[0, 0], 0.0) + added
+        chi2 += r[0] ** 2 / pivot
+        log_det += np.log(pivot)
+        multipliers = C[1:, 0] / pivot
+        r = r[1:] - multipliers * r[0]
+        C = C[1:, 1:] - np.outer(multipliers, C[1:, 0])
+    return chi2, log_det

@@ -9,13 +9,16 @@ any scale that would excuse them, they predict each other no better than chance 
 
 from __future__ import annotations
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from hatvee.posegraph.leave_one_out import EdgeTests
+from hatvee.groups import Array
+from hatvee.posegraph.leave_one_out import EdgeTests, chi2_and_log_det
 from hatvee.posegraph.network import Network
 from hatvee.posegraph.objectives import translation_size
+from hatvee.runtime import Formula
 from hatvee.solver import chi_square_quantile
 
 FEWEST_WITNESSES = 5  # it takes this many closures to show the scale of the noise
@@ -143,13 +146,23 @@ class ClosureModel:
     def _log_odds(self, tests: EdgeTests, scale: NoiseScale) -> np.ndarray:
         """log p(r | true) - log p(r | false). Each density falls with the volume that it is spread over."""
         s2 = scale.median / self._stated_median
-        false_covariance = np.eye(self.dof) + self._information * (self._false_variances(tests) / s2)
-        log_volume_ratio = (np.linalg.slogdet(false_covariance)[1] - tests.log_variance_ratio) / 2
+        log_det = _false_log_det(self.dof)(self._information, np.sqrt(self._false_variances(tests) / s2))
+        log_volume_ratio = (log_det - tests.log_variance_ratio) / 2
         return log_volume_ratio - (STUDENT_DOF + self.dof) / 2 * np.log1p(tests.chi2 / (STUDENT_DOF * s2))
 
     def _false_variances(self, tests: EdgeTests) -> np.ndarray:
         """The variance of each coordinate of the relative pose between two random poses of the map."""
         variances = np.full(self.dof, RANDOM_ANGLE_VARIANCE)
         if self._translation_size:
-            variances[: self._translation_size] = 2 * tests.state.poses.translation.var(axis=0).mean()
+            variances[: self._translation_size] = 2 * np.mean([axis.var() for axis in tests.state.poses.translation.T])
         return variances
+
+
+@cache
+def _false_log_det(dof: int) -> Formula:
+    """From an edge's information and the deviations of a false residual: log det of its whitened covariance."""
+
+    def log_det(information: Array, deviations: Array) -> Array:
+        return chi2_and_log_det(np.zeros(dof), information * np.outer(deviations, deviations), 1.0)[1]
+
+    return Formula(log_det, (dof, dof), (dof,))

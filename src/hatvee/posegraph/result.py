@@ -65,6 +65,7 @@ class PoseGraphResult(Generic[G]):
     _setting: Setting
     _network: Network  # without the outliers
     _state: State
+    _solved: GraphProblem | None = None  # it lends its analysis to the covariances, and is not stored
 
     @property
     def ids(self) -> np.ndarray:
@@ -217,11 +218,11 @@ class PoseGraphResult(Generic[G]):
 
     @lazy
     def _adapter(self) -> GraphProblem:
-        return GraphProblem(self._network, self._state)
+        return self._solved or GraphProblem(self._network, self._state)
 
     @lazy
     def _linearization(self) -> Linearization:
-        return self._adapter.problem.linearize()
+        return self._adapter.linearize(self._state)
 
     def _variable(self, ids: Any) -> Variable:
         role, index = self._find(ids)

@@ -152,6 +152,7 @@ class Solve:
             _setting=self.setting,
             _network=self.network,
             _state=state,
+            _solved=self.problem,
         )
 
 
