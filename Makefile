@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench docs platforms
+.PHONY: demo test bench docs platforms lowest
 
 demo: .venv/plain
 	mkdir -p build
@@ -22,6 +22,9 @@ docs: .venv/docs
 
 platforms: .venv/plain
 	PYTHON=$(BIN)/python tests/platforms/emulate.sh
+
+lowest:
+	PYTHON=$(PYTHON) tests/platforms/lowest.sh
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

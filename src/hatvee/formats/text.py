@@ -2,6 +2,8 @@
 
 import io
 import os
+import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,6 +22,8 @@ FilePath = str | os.PathLike[str]
 
 MAX_LINE = 1_000_000  # characters
 BLOCK = 250_000  # characters that are read at a time, so that their lines stay in the cache
+
+_warning_filters = threading.Lock()  # they are the whole process's, so one thread at a time changes them
 
 
 def inert(text: object, limit: int = 60) -> str:
@@ -53,7 +57,9 @@ def refusal(path: FilePath, line: int | None, cause: str) -> InputError:
 
 def _load(lines: Sequence[str], dtype: "DTypeLike", delimiter: str | None = None) -> np.ndarray:
     """The one parser of numbers. It raises ValueError, and gives a row for each line that is not blank."""
-    return np.loadtxt(lines, dtype, comments=None, delimiter=delimiter, ndmin=1)
+    # Asked for an integer, NumPy before 2.3 rounds "1.5" and only warns. Its warning must be an error.
+    with _warning_filters, warnings.catch_warnings(action="error", category=DeprecationWarning):
+        return np.loadtxt(lines, dtype, comments=None, delimiter=delimiter, ndmin=1)
 
 
 def is_number(field: str, dtype: "DTypeLike" = float) -> bool:
