@@ -63,7 +63,6 @@ def main():
         if subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=environment).returncode:
             failed.append(section)
         print(f"\n{section} {'FAILED after' if section in failed else 'took'} {time.perf_counter() - start:.0f} s")
-    page.draw_chart()
     if failed:
         sys.exit(f"FAILED: {', '.join(failed)}. The page keeps its old figures for the tables that did not finish.")
 

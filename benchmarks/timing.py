@@ -48,7 +48,7 @@ class Table:
     rows: Callable[[], Iterator[Row]]
     least: float = 0
     mean: float | None = None
-    against: str = "Peer"  # the column's heading; only peers are drawn in the chart
+    against: str = "Peer"  # the column's heading
     setting: Callable[[], str] | None = None  # what it ran on, if that is not the page's machine
 
     @property
