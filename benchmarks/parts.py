@@ -99,7 +99,7 @@ def gauss_newton_step(jnp, J, r):
     n = len(J)
     H = J @ J.T
     lower = [[H[i, j] for j in range(i + 1)] for i in range(n)]
-    x = list(-J @ r)
+    x = list(J @ r)
     for k in range(n):
         for i in range(k + 1, n):
             ratio = lower[i][k] / lower[k][k]
@@ -108,16 +108,16 @@ def gauss_newton_step(jnp, J, r):
                 lower[i][j] -= ratio * lower[j][k]
     for k in reversed(range(n)):
         x[k] = (x[k] - sum(lower[i][k] * x[i] for i in range(k + 1, n))) / lower[k][k]
-    return jnp.stack(x)
+    return -jnp.stack(x)
 
 
 def jax_pose_step(jnp, T, points, pixels):
     """For T = [R t], points (3, n) and pixels (2, n). The step is on the left, and turns by Cayley's map."""
-    x, y, z = sum(T[:, k : k + 1] * points[k] for k in range(3)) + T[:, 3:]
-    w = 1 / z
-    u = x * w
-    v = y * w
-    zero = jnp.zeros_like(w)
+    seen = T[:, 0:1] * points[0] + T[:, 1:2] * points[1] + T[:, 2:3] * points[2] + T[:, 3:]
+    w = 1 / seen[2]
+    u = seen[0] * w
+    v = seen[1] * w
+    zero = 0 * w  # which XLA fuses with the rest, unlike a constant
     rows = [[w, zero, -u * w, -u * v, 1 + u * u, -v], [zero, w, -v * w, -1 - v * v, u * v, u]]
     J = jnp.hstack([jnp.stack(row) for row in rows])
     delta = gauss_newton_step(jnp, J, jnp.concatenate([u - pixels[0], v - pixels[1]]))
@@ -129,7 +129,7 @@ def jax_pose_step(jnp, T, points, pixels):
 
 def jax_point_step(jnp, point, T, pixels):
     """For cameras T of shape (3, 4, n), and pixels (2, n)."""
-    x, y, z = (sum(T[i, k] * point[k] for k in range(3)) + T[i, 3] for i in range(3))
+    x, y, z = (T[i, 0] * point[0] + T[i, 1] * point[1] + T[i, 2] * point[2] + T[i, 3] for i in range(3))
     w = 1 / z
     u = x * w
     v = y * w

@@ -69,7 +69,7 @@ def main(address=None, count=100_000, chunk=10_000):
     print(f"{outcome.converged.sum():,} of {count:,} poses have converged, at a mean cost of {outcome.cost.mean():.1f}")
 
     here, _ = refine(*images)
-    print(f"The largest difference from one solve on this machine is {abs(poses - here).max():g}")
+    print(f"The largest difference from one solve on this machine is {abs(poses.params - here.params).max():g}")
 
 
 if __name__ == "__main__":
