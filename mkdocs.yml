@@ -18,6 +18,7 @@ nav:
       - Your own group: own-group.md
       - PyTorch, JAX and SciPy: ecosystem.md
       - Training in PyTorch: training.md
+      - Exporting C: export.md
   - Look-up:
       - Operations: operations.md
       - Conventions: conventions.md

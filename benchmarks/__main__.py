@@ -29,6 +29,7 @@ SECTIONS = [
     "uncertainty",
     "motion",
     "files",
+    "export",
 ]
 SMALL_MATRICES = {"rotations", "uncertainty"}  # on these, BLAS threads slow SciPy down many times over
 

@@ -74,14 +74,20 @@ def program(name):
     path = FOLDER / f"{name}-{digest[:12]}"
     if path.exists():
         return path
-    prefix = FOLDER / "env"
-    if not (prefix / "include/ceres").exists():
-        _build("micromamba", "create", "--quiet", "--yes", "--prefix", prefix, "--channel", "conda-forge", *PACKAGES)
+    prefix = installed()
     options = ["-std=c++17", "-O3", "-march=native", "-DNDEBUG", "-DGLOG_USE_GLOG_EXPORT", "-pthread"]
     headers = [f"-isystem{prefix / 'include' / folder}" for folder in ("", "eigen3", "suitesparse")]
     linking = [f"-L{prefix / 'lib'}", f"-Wl,-rpath,{prefix / 'lib'}", "-Wl,--allow-shlib-undefined"]
     _build("g++", *options, *headers, source, "-o", path, *linking, "-lceres", "-lglog")
     return path
+
+
+def installed():
+    """The folder that holds Ceres and Eigen, which are installed now if need be."""
+    prefix = FOLDER / "env"
+    if not (prefix / "include/ceres").exists():
+        _build("micromamba", "create", "--quiet", "--yes", "--prefix", prefix, "--channel", "conda-forge", *PACKAGES)
+    return prefix
 
 
 def _build(tool, *arguments):

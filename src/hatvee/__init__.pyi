@@ -1,5 +1,6 @@
 from .calculus import Matrix, Scalar, Vector, jacobian, jit, lookup, primitive, value_and_jacobian
 from .errors import GradientError, HatveeError, InputError, LimitError, SingularError, TraceError
+from .export import export_c
 from .fusion import fuse
 from .groups import SE, SE2, SE3, SE23, SO, SO2, SO3, Group, Manifold, Product, Rn, Sim3, Sphere, series
 from .motion import (
@@ -68,6 +69,7 @@ __all__ = [
     "Trajectory",
     "Variable",
     "Vector",
+    "export_c",
     "fuse",
     "imu_error",
     "integrate",

@@ -1,14 +1,14 @@
 """A straight line as one CUDA kernel, with one element to a thread.
 
 NVIDIA's compiler (NVRTC) and Python bindings come with PyTorch's CUDA builds. The source holds nothing but the words
-of this file and numbers.
+of this file and of `c_code.py`, and numbers.
 """
 
 from __future__ import annotations
 
 import ctypes
+import itertools
 import math
-import struct
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any
@@ -16,36 +16,21 @@ from typing import Any
 import torch
 
 from hatvee.expr import Shape
-from hatvee.expr.scalars import Line, Scalar
+from hatvee.expr.scalars import Line
+from hatvee.runtime.c_code import Emitter, Real
 from hatvee.runtime.program import Program
 
 THREADS = 128  # in a block
 _LONGEST = 25_000  # operations; compiling takes about 10 s there, and grows with their square
 
-_EXPRESSIONS = {
-    "add": "{} + {}",
-    "subtract": "{} - {}",
-    "multiply": "{} * {}",
-    "rounded_multiply": "rounded_product({}, {})",
-    "fmod": "fmod({}, {})",
-    "divide": "{} / {}",
-    "negative": "-{}",
-    "less": "{} < {}",
-    "less_equal": "{} <= {}",
-    "equal": "{} == {}",
-    "not_equal": "{} != {}",
-    "logical_and": "{} && {}",
-    "logical_or": "{} || {}",
-    "logical_not": "!{}",
-    "where": "{} ? {} : {}",
-    "absolute": "fabs({})",
-    "power": "pow({}, {})",
-    "arctan2": "atan2({}, {})",
-    **{name: name + "({})" for name in ("floor", "sqrt", "sin", "cos", "tanh", "exp", "expm1")},
-    **{name: name + "({})" for name in ("log", "log1p", "log2", "log10")},
-}
-
+_READ = "a.x[{0}].data[i * a.x[{0}].row + {1} * a.x[{0}].column]"
 _KERNEL = """
+#ifndef NAN  // NVRTC has no math.h
+#define NAN __longlong_as_double(0x7ff8000000000000)
+#endif
+#ifndef INFINITY
+#define INFINITY __longlong_as_double(0x7ff0000000000000)
+#endif
 typedef {real} real;
 struct Input {{ const real *data; long long row, column; }};
 struct Arguments {{ long long count; Input x[{inputs}]; void *y[{outputs}]; }};
@@ -80,31 +65,25 @@ def run(program: Program, tensors: Sequence[Any], batch: Shape, outputs: int) ->
     return results
 
 
-def source(line: Line, inputs: int, outputs: int, real: str) -> str:
+def source(line: Line, inputs: int, outputs: int, real: Real) -> str:
     """The kernel in CUDA C++, on numbers of the type `real`."""
-    names = {scalar: f"v{k}" for k, scalar in enumerate(line.operations)}
+    reads = {x: _READ.format(*x.place) for x in line.operations if x.op == "input"}
+    names = (f"v{k}" for k in itertools.count())
+    loaded = {x: next(names) for x in reads}
+    emitter = Emitter(line, real, loaded, names, rounded_product="rounded_product")
 
-    def text(value: Any) -> str:
-        if isinstance(value, Scalar):
-            return names[value]
-        return f"real(__longlong_as_double(0x{struct.pack('>d', value).hex()}))"
-
-    def expression(scalar: Scalar) -> str:
-        if scalar.op == "input":
-            return "a.x[{0}].data[i * a.x[{0}].row + {1} * a.x[{0}].column]".format(*scalar.place)
-        return _EXPRESSIONS[scalar.op].format(*map(text, scalar.args))
-
-    body = [f"const auto {name} = {expression(scalar)};" for scalar, name in names.items()]
+    body = [f"const real {loaded[x]} = {read};" for x, read in reads.items()]
+    body += emitter.compute(value for output in line.outputs[:outputs] for value in output)
     for j, output in enumerate(line.outputs[:outputs]):
         if output:
-            body.append(f"((Row<{len(output)}> *)a.y[{j}])[i] = {{{{{', '.join(map(text, output))}}}}};")
+            body.append(f"((Row<{len(output)}> *)a.y[{j}])[i] = {{{{{', '.join(map(emitter.text, output))}}}}};")
     return _KERNEL.format(real=real, inputs=inputs, outputs=outputs, body="\n    ".join(body))
 
 
 @lru_cache(maxsize=1024)
 def _kernel(program: Program, outputs: int, dtype: Any, device: int) -> Callable[[int, Any], None]:
     assert program.line is not None
-    real = "double" if dtype == torch.float64 else "float"
+    real: Real = "double" if dtype == torch.float64 else "float"
     return load(source(program.line, len(program.graph.inputs), outputs, real), device)
 
 
