@@ -260,3 +260,55 @@ def test_matrices_past_the_limit_are_refused(G):
         hv.jacobian(G.log)(X)
     with pytest.raises(hv.LimitError):
         G.random(10**8)
+
+
+# Batches of small matrices have compiled forms, and long Jacobians a compiled loop over their rows.
+
+
+@pytest.mark.parametrize("n", [5, 6, 8])
+def test_the_jacobian_of_log_on_a_batch_at_hard_angles(n, rng):
+    G = SO(n)
+    angles = [*HARD[:7], [1e-200], [1.0, 1e-120], [2.5, 2.5, 2.5 - 1e-8], [2.0, 1.0, 1.0, 1e-8], [PI, 1.0], [2.6, 0.0]]
+    A = np.array([turned(n, each, rng)[0] for each in angles * 2])
+    A[0, 1, 0], A[0, 0, 1] = 0.4, -0.4  # one plane of the axes, so that most entries are exactly 0
+    X = G.from_matrix(expm(A))
+    expected = np.linalg.inv([left_jacobian(G, -tau) for tau in X.log()])
+    close(hv.jacobian(G.log)(X), expected, 1e-10)
+
+
+def edge(a, b, z):
+    error = a.between(b) - z
+    return np.where(error[0] > 0, 1.0, 2.0) * error
+
+
+@pytest.mark.parametrize("G", [SE(5), SO(6)], ids=repr)
+def test_the_jacobians_of_an_edge(G, rng):
+    n = G.point_size
+    errors = rng.standard_normal((20, G.dof))
+    angles = [[0.0], [1e-9], [0.7], [2.0, 2.0 + 1e-9], [PI - 1e-6, 0.0], [3.0], *rng.uniform(0, 3, (14, 3))]
+    errors[:, -SO(n).dof :] = SO(n).vee([turned(n, each, rng)[0] for each in angles])
+    a, z = G.random((2, 20), rng)
+    b = (a @ z) + errors
+    weights = np.where(errors[:, 0] > 0, 1.0, 2.0)[:, None, None]
+    errors, weights = errors[2:], weights[2:]  # without an angle, the sign of the first error may be rounding
+    in_b = weights * np.linalg.inv([left_jacobian(G, -error) for error in errors])
+    in_a = -in_b @ b.between(a).adjoint()[2:]
+    both = hv.value_and_jacobian(edge, wrt=(0, 1))
+    value, jacobians = both(a, b, z)
+    close(value[2:], weights[:, 0] * errors, 1e-12)
+    close(np.array(jacobians)[:, 2:], [in_a, in_b], 1e-10)
+    close(both(a[5], b[5], z[5])[1], [in_a[3], in_b[3]], 1e-10)
+    assert both(a[:0], b[:0], z[:0])[1][0].shape == (0, G.dof, G.dof)
+
+
+def test_a_pose_graph_in_five_dimensions(rng):
+    G = SE(5)
+    truth = G.random(30, rng)
+    i = np.arange(60) % 30
+    j = (i + rng.integers(1, 5, 60)) % 30
+    problem = hv.Problem()
+    poses = problem.variable(truth + 0.2 * rng.standard_normal((30, G.dof)))
+    problem.add(lambda a, b, z: a.between(b) - z, poses[i], poses[j], truth[i].between(truth[j]), sigma=0.1)
+    problem.fix(poses[0])
+    found = problem.solve()[poses]
+    assert found[0].between(found).approx_equal(truth[0].between(truth)).all()

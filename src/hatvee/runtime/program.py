@@ -17,6 +17,7 @@ from hatvee.expr.scalars import Line
 from hatvee.lazy import lazy
 from hatvee.runtime.arrays import Arrays
 from hatvee.runtime.cutting import cut
+from hatvee.runtime.rolling import rolled
 from hatvee.runtime.unrolling import is_light, unroll
 
 if TYPE_CHECKING:
@@ -146,31 +147,42 @@ class Program:
 
     @lazy
     def steps(self) -> list[Node]:
-        return [node for node in self.graph.nodes if node.op == "step"]
+        return _steps(self.graph)
+
+    @lazy
+    def _staged(self) -> Graph:
+        """The graph, with one more step for the rows of a Jacobian that is too long to unroll."""
+        return self.graph if self.line else rolled(self.graph)
 
     @lazy
     def _stages(self) -> list[Program]:
         """A program for the arguments of each step, and one for the outputs."""
-        if not self.steps or not is_light(self.graph):
+        graph = self._staged
+        steps = _steps(graph)
+        if not steps or not is_light(graph):
             return []
-        known = self.graph.inputs + self.steps
+        known = graph.inputs + steps
         stages = []
-        for step in self.steps:
+        for step in steps:
             used = {arg for node in [step, *Graph(known, step.args).nodes] for arg in node.args}
             stages.append(Program(Graph([x for x in known if x in used], step.args)))
-        return [*stages, Program(Graph(known, self.graph.outputs), self.checked, self.packed)]
+        return [*stages, Program(Graph(known, graph.outputs), self.checked, self.packed)]
 
     @lazy
     def _step_graphs(self) -> list[Graph]:
-        return [Graph(step.args, [step]) for step in self.steps]
+        return [Graph(step.args, [step]) for step in _steps(self._staged)]
 
     def _run_stages(self, arrays: Sequence[np.ndarray], dtype: np.dtype) -> Sequence[Any] | None:
         known = dict(zip(self.graph.inputs, arrays, strict=True))
-        for step, stage, last in zip(self.steps, self._stages, self._step_graphs, strict=False):
+        for stage, step in zip(self._stages, self._step_graphs, strict=False):
             values: Any = [known[x] for x in stage.graph.inputs]
-            values = stage.run(values, dtype) if stage.graph.nodes else [known[x] for x in step.args]
-            known[step] = last.walk(values, self._arrays[dtype].apply)[0]
+            values = stage.run(values, dtype) if stage.graph.nodes else [known[x] for x in step.inputs]
+            known[step.outputs[0]] = step.walk(values, self._arrays[dtype].apply)[0]
         return self._stages[-1].run(list(known.values()), dtype)
+
+
+def _steps(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.op == "step"]
 
 
 def _shapes(nodes: Sequence[Node]) -> tuple[Shape, ...]:

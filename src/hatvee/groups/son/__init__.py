@@ -7,19 +7,20 @@ from __future__ import annotations
 
 from hatvee.errors import LimitError
 from hatvee.groups.affine import Rigid
-from hatvee.groups.manifold import dimension, made_by
+from hatvee.groups.manifold import Array, dimension, made_by
 from hatvee.groups.rotation import Rotation
 from hatvee.groups.se2 import SE2
 from hatvee.groups.se3 import SE3
 from hatvee.groups.so2 import SO2
 from hatvee.groups.so3 import SO3
-from hatvee.groups.son.matrices import RotationN, Sizeable
+from hatvee.groups.son import skew
+from hatvee.groups.son.matrices import MatrixRotation, RotationN, Sizeable
 from hatvee.groups.son.so4 import Rotation4
 
 MAX_DIMENSION = 2048
 
 
-class RigidN(Sizeable, Rigid[Rotation]):
+class RigidN(Sizeable, Rigid[MatrixRotation]):
     """The base of every SE(n) above SE(3).
 
     >>> hv.SE(4).from_parts(translation=[1, 2, 3, 4]).apply([1, 0, 0, 0])
@@ -27,6 +28,12 @@ class RigidN(Sizeable, Rigid[Rotation]):
     """
 
     __slots__ = ()
+
+    def _log(self) -> Array:
+        """As in `Affine`, but both parts share one Log of the rotation, so a derivative passes through it once."""
+        R, (t,) = self._parts()
+        A = R._log_matrix()
+        return self._merge(R.vee(A), [skew.unwound(A, t)])
 
 
 def SO(n: int) -> type[Rotation]:

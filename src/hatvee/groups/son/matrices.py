@@ -118,6 +118,10 @@ class MatrixRotation(Sizeable, Rotation):
     def _integral_inverse(cls, theta: Array, v: Array) -> Array:
         return skew.integral_inverse(cls.hat(theta), v)
 
+    def _log_matrix(self) -> Array:
+        """(Log R)^"""
+        return self.hat(self.log())
+
     # Matrices
 
     def _matrix(self) -> Array:
@@ -212,7 +216,10 @@ class RotationN(MatrixRotation):
         return cls._of(skew.exp(cls.hat(tau)).ravel())
 
     def _log(self) -> Array:
-        return self.vee(skew.log(self._matrix()))
+        return self.vee(self._log_matrix())
+
+    def _log_matrix(self) -> Array:
+        return skew.log(self._matrix())
 
     @classmethod
     def _jl(cls, tau: Array) -> Array:

@@ -6,12 +6,18 @@ is odd. Exp A turns the plane of each pair of Q's columns by its angle. Only Num
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import wraps
+
 import numpy as np
 
 from hatvee.groups.manifold import Array
+from hatvee.groups.son import small
 from hatvee.groups.son.exponential import exp_stack
 from hatvee.groups.stacks import finite, identity_like, in_pieces, like, transposed
 from hatvee.runtime import namespace
+
+Step = Callable[[Array], Array]
 
 SQUARING_LIMIT = 100.0  # past this norm, squaring would drift off the group
 _FAR = -0.9  # below this cosine, θ/sin θ loses digits
@@ -23,6 +29,26 @@ def quarter_turns(n: int) -> np.ndarray:
     return below - below.T
 
 
+def _compiled_where_it_holds(line: Callable[[np.ndarray], small.Answer]) -> Callable[[Step], Step]:
+    """Use this form from `small` for a NumPy batch of small matrices, and the function below for what that leaves."""
+
+    def decorate(general: Step) -> Step:
+        @wraps(general)
+        def run(M: Array) -> Array:
+            n = M.shape[-1]
+            if namespace(M) is not np or n > small.LARGEST or M.size < small.FEWEST * n * n:
+                return general(M)
+            result, holds = line(np.asarray(M, np.float64))
+            if not holds.all():
+                result[~holds] = general(M[~holds])
+            return result.astype(M.dtype, copy=False)
+
+        return run
+
+    return decorate
+
+
+@_compiled_where_it_holds(small.planes)
 @in_pieces
 def planes(A: Array) -> Array:
     """Q, above one more row that holds the angle of each of its columns."""
@@ -62,6 +88,7 @@ def exp(A: Array) -> Array:
     return identity_like(A) + turn @ transposed(Q) + 0 * A  # the last term passes on a NaN
 
 
+@_compiled_where_it_holds(small.log)
 @in_pieces
 def log(R: Array) -> Array:
     """Log R = K θ/sin θ, where K = (R - Rᵀ)/2, and (R + Rᵀ)/2 = V diag(cos θ) Vᵀ.

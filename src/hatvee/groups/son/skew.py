@@ -21,6 +21,8 @@ from hatvee.runtime import Formula, step
 
 Function = Callable[..., Any]
 
+_POLES = 6  # of the fraction that stands for the cotangent; up to a half turn, it is exact to rounding
+
 
 def _with_pullback(pullback: Function) -> Callable[[Function], Function]:
     """Make the function below one `Formula` for each size."""
@@ -43,7 +45,13 @@ def exp(A: Array) -> Array:
     return step(planes.exp, A.shape, A)
 
 
-@_with_pullback(lambda C, A, R: (jl_inv(-A, part(C)) @ R,))
+def _pull_log(C: Array, A: Array, R: Array) -> tuple[Array]:
+    B = part(C)
+    transposed = jl_inv(A, B) + 2 * part(A @ B)  # Jl⁻¹(-A) B, from the planes of A itself
+    return (transposed @ R,)
+
+
+@_with_pullback(_pull_log)
 def log(R: Array) -> Array:
     """dA = Jl⁻¹ (dR Rᵀ)"""
     return step(planes.log, R.shape, R)
@@ -88,25 +96,87 @@ def integral(A: Array, v: Array) -> Array:
 def integral_inverse(A: Array, v: Array) -> Array:
     """V⁻¹ v = v - A v/2 - (1 - (θ/2) cot(θ/2)) v"""
     Q, theta = _planes(A)
-    return v - (A @ v) / 2 - Q @ (_cot_term(theta**2) * (v @ Q))
+    return v - (A @ v) / 2 - Q @ (_cot_term(theta**2)[_plane_of(len(A))] * (v @ Q))
+
+
+@_with_pullback(lambda c, y, A, v: (_unwinding_slope(c, A, v), integral_inverse(A, c) + A @ c))
+def unwound(A: Array, v: Array) -> Array:
+    """The same where A is a Log. Its angles are at most π, which allows a far cheaper derivative."""
+    return integral_inverse(A, v)
+
+
+def _pull_unwinding_slope(C: Array, slope: Array, *args: Array) -> tuple[Array, ...]:
+    def by_definition(c: Array, A: Array, v: Array) -> Array:
+        return part(pull(lambda A: integral_inverse(A, v), A, c))
+
+    return tuple(pull(lambda x, k=k: by_definition(*args[:k], x, *args[k + 1 :]), args[k], C) for k in range(3))
+
+
+@_with_pullback(_pull_unwinding_slope)
+def _unwinding_slope(c: Array, A: Array, v: Array) -> Array:
+    """The gradient in A of cᵀ V⁻¹ v, where V⁻¹ = I - A/2 - h(X) and X = -A².
+
+    Q diagonalises X. There the derivative of h(X) is that of X, times the divided differences of h (Daleckii-Krein).
+    """
+    n = len(A)
+    Q, theta = _planes(A)
+    plane = _plane_of(n)
+    differences = _cot_term_differences(theta**2)[np.ix_(plane, plane)]
+    outer = np.outer(c @ Q, v @ Q)
+    in_X = differences * (outer + outer.T)
+    times_A = in_X[:, _partner(n)] * (planes.quarter_turns(n).sum(0) * theta[plane])  # Qᵀ A Q = diag(θ j)
+    return -part(np.outer(c, v)) / 2 - _in_basis(Q.T, part(times_A))
+
+
+def _cot_term_differences(x: Array) -> Array:
+    """(h(xᵢ) - h(xⱼ)) / (xᵢ - xⱼ) for h(θ²) = 1 - (θ/2) cot(θ/2) and θ ≤ π, with no cancellation.
+
+    Lambert's continued fraction for the cotangent gives h(x) = Σ w x / (1 - μ x), by the eigenvalues of its recurrence.
+    """
+    k = np.arange(1, 2 * _POLES)
+    values, vectors = np.linalg.eigh(np.diag(1 / np.sqrt((2 * k + 1) * (2 * k + 3)), -1))
+    mu = values[_POLES:] ** 2 / 4  # they come in pairs of opposite sign
+    w = vectors[0, _POLES:] ** 2 / 6
+    factors = 1 / (1 - x[:, None] * mu)
+    return (factors * w) @ factors.T
 
 
 def _of_ad(f: Function, A: Array, B: Array) -> Array:
     """f(x) B. Between two planes, x is (θᵢ - θⱼ)² on the part of B that commutes with j, and (θᵢ + θⱼ)² on the rest."""
     Q, theta = _planes(A)
     n = len(A)
-    pair = np.minimum(np.arange(n) ^ 1, n - 1)
+    pair = _partner(n)
     sign = planes.quarter_turns(n).sum(0)
-    between = np.arange(n)[:, None] // 2 != np.arange(n) // 2  # within one plane, B commutes with A
-    slow, fast = (f((between * (theta[:, None] + sense * theta)) ** 2) for sense in (-1, 1))
-    B = Q.T @ B @ Q
+    first, second = np.triu_indices(len(theta), 1)
+    places = np.zeros((len(theta),) * 2, int)  # within one plane B commutes with A, so x is 0
+    places[first, second] = places[second, first] = 1 + np.arange(len(first))
+    places = places[np.ix_(_plane_of(n), _plane_of(n))]
+    slow, fast = (f(np.hstack([0.0, theta[first] + sense * theta[second]]) ** 2)[places] for sense in (-1, 1))
+    B = _in_basis(Q, B)
     mirrored = np.outer(sign, sign) * B[np.ix_(pair, pair)]  # j B jᵀ
-    return Q @ (slow * (B + mirrored) + fast * (B - mirrored)) @ Q.T / 2
+    return _in_basis(Q.T, (slow + fast) / 2 * B + (slow - fast) / 2 * mirrored)
+
+
+def _in_basis(Q: Array, B: Array) -> Array:
+    """Qᵀ B Q for a skew B. A straight line computes only the triangle that is read."""
+    lower = np.tril(Q.T @ B @ Q, -1)
+    return lower - lower.T
 
 
 def _planes(A: Array) -> tuple[Array, Array]:
+    """Q, and the angle of each plane. If the side is odd, the axis counts as a last plane."""
     found = step(planes.planes, (len(A) + 1, len(A)), A)
-    return found[:-1], found[-1]
+    return found[:-1], found[-1, ::2]
+
+
+def _plane_of(n: int) -> np.ndarray:
+    """For each column of Q, its plane."""
+    return np.arange(n) // 2
+
+
+def _partner(n: int) -> np.ndarray:
+    """For each column of Q, the other one of its plane."""
+    return np.minimum(np.arange(n) ^ 1, n - 1)
 
 
 def _cot_term(x: Array) -> Array:

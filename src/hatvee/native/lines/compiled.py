@@ -92,9 +92,12 @@ class CompiledLine:
         return None if any(faults) else outputs
 
     def run_grid(self, inputs: Sequence[np.ndarray], batch: Shape) -> Outputs | None:
-        """Likewise for inputs that all begin with these batch axes, none of which is empty."""
+        """Likewise for inputs that all begin with these batch axes, none of which is empty.
+
+        A shared input need only be the same along the last of them.
+        """
         outputs = [np.empty(batch + shape, self.signature.dtype) for shape in self.signature.outputs]
-        grid = Grid([*inputs, *outputs], batch)
+        grid = Grid([*inputs, *outputs], batch, along_last=bool(self.signature.shared))
         parts = threads.count(most=math.prod(batch) // self.rows_per_thread)
 
         def run_part(part: int) -> bool:

@@ -18,11 +18,12 @@ _RUNS_PER_PART = 8  # with fewer, the parts share each run instead
 class Grid:
     """Arrays that all begin with the `batch` shape, and whose elements are contiguous."""
 
-    def __init__(self, arrays: Sequence[np.ndarray], batch: Shape):
-        axis = max(reversed(range(len(batch))), key=lambda axis: min(batch[axis], _LONG))
+    def __init__(self, arrays: Sequence[np.ndarray], batch: Shape, along_last: bool):
+        axes = range(len(batch))
+        axis = axes[-1] if along_last else max(reversed(axes), key=lambda axis: min(batch[axis], _LONG))
         strides = np.array([x.strides[: len(batch)] for x in arrays], np.int64).T.copy()
         starts = np.array([[address(x) for x in arrays]], np.int64)
-        for other in range(len(batch)):
+        for other in axes:
             if other != axis:
                 starts = (starts[:, None] + np.arange(batch[other])[:, None] * strides[other]).reshape(-1, len(arrays))
         self._arrays = arrays  # so that their addresses stay valid
