@@ -93,6 +93,12 @@ def test_matches_dense_algebra(n, choices, seed):
     assert not (H @ np.ones(size)).any() and not H.gradient.any()
 
 
+@pytest.mark.parametrize("choices", [[3, 9], [2, 3, 3, 2, 11]])
+def test_mixed_sizes_that_are_compiled_in_match_dense_algebra(choices, monkeypatch):
+    monkeypatch.setattr("hatvee.sparse.layout.MANY", 100)
+    test_matches_dense_algebra(120, choices, seed=0)
+
+
 @pytest.mark.parametrize("n", [10, 200])
 def test_definiteness_turns_at_the_smallest_eigenvalue(rng, n):
     cliques = rng.integers(-1, n, (3 * n, 2))

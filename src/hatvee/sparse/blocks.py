@@ -10,9 +10,9 @@ from hatvee import memory
 from hatvee.native.kernels import Pointer, inline, kernel
 from hatvee.native.kernels.basics import AHEAD, PADDING, at, prefetch
 from hatvee.native.kernels.product import add_block_times, add_product, add_transpose_times, padded
-from hatvee.native.kernels.sizes import Starts, begin, length
+from hatvee.native.kernels.sizes import Cases, Starts, begin, by_cases, length, unrolled
 from hatvee.sparse.interface import Cholesky, Matrix
-from hatvee.sparse.layout import Entries, Layout, block_rows
+from hatvee.sparse.layout import Entries, Layout, RowForm, block_rows
 from hatvee.sparse.pattern import Pattern
 from hatvee.sparse.supernodal import SupernodalCholesky
 
@@ -21,7 +21,6 @@ class _Terms(NamedTuple):
     """The terms w AᵀB of H and w Aᵀr of the gradient, for a run of rows. A and B are (m, D), by rows."""
 
     row_count: int
-    height: Starts  # m, as one piece
     A: Pointer
     safe: int  # the rows from here on are too near the end of A for whole vectors, and are read from the tail
     tail: Pointer
@@ -36,8 +35,6 @@ class _Terms(NamedTuple):
 class _Cliques(NamedTuple):
     """The blocks that those rows touch."""
 
-    arity: Starts  # the number of slots, as one piece
-    slots: Starts  # of their columns in A and B
     blocks: Pointer  # (row_count, arity)
     edge_of_pair: Pointer
     pair_step: int  # from one pair of slots to the next in `edge_of_pair`: the rows of the whole group
@@ -65,10 +62,10 @@ class BlockMatrix(Matrix):
     def _add_rows(
         self, group: int, first: int, slots: np.ndarray, J: np.ndarray, r: np.ndarray, weights: np.ndarray | None
     ) -> None:
-        self._add(group, first, slots, self._terms(J, J, r, weights))
+        self._add(group, first, J.shape[1], slots, self._terms(J, J, r, weights))
 
     def _add_elements(self, group: int, slots: np.ndarray, elements: np.ndarray) -> None:
-        self._add(group, 0, slots, self._terms(elements, np.eye(slots[-1]), None, None))  # E = EᵀI
+        self._add(group, 0, elements.shape[1], slots, self._terms(elements, np.eye(slots[-1]), None, None))  # E = EᵀI
 
     def _terms(self, A: np.ndarray, B: np.ndarray, r: np.ndarray | None, weights: np.ndarray | None) -> _Terms:
         """A stands in, unread, for an absent r or weights, so that one compiled kernel serves every case."""
@@ -76,7 +73,6 @@ class BlockMatrix(Matrix):
         safe = max(count - 1 - PADDING // (m * D), 0)
         return _Terms(
             row_count=count,
-            height=self._layout.piece(m),
             A=A,
             safe=safe,
             tail=padded(A[safe:]),
@@ -88,24 +84,24 @@ class BlockMatrix(Matrix):
             weights=A if weights is None else weights,
         )
 
-    def _add(self, group: int, first: int, slots: np.ndarray, terms: _Terms) -> None:
+    def _add(self, group: int, first: int, m: int, slots: np.ndarray, terms: _Terms) -> None:
         analysis = self._layout.analysis
-        arity, slot_starts = self._layout.slots(slots)
+        form = self._layout.row_form(len(self.pattern.groups[group]), m, slots)
         cliques = _Cliques(
-            arity=arity,
-            slots=slot_starts,
             blocks=self.pattern.groups[group][first:],
             edge_of_pair=analysis.edge_of_pair[group][first:],
             pair_step=len(self.pattern.groups[group]),
             position=analysis.position,
             first_edge=len(analysis.position),
         )
-        _assemble(self._layout.entries, cliques, terms, self.values, self._gradient)
+        _assemble(self._layout.entries, form, cliques, terms, self.values, self._gradient)
 
     def _multiply(self, x: np.ndarray) -> np.ndarray:
         y = np.zeros(x.shape)
-        entries = self._layout.entries
-        _multiply(len(entries.values.row), entries, self.values, self._layout.piece(x.shape[1]), padded(x), y)
+        layout = self._layout
+        count = len(layout.analysis.entry_row)
+        k = x.shape[1]
+        _multiply(count, layout.entries, layout.cases_for(k), self.values, layout.piece(k), padded(x), y)
         return y
 
 
@@ -117,50 +113,70 @@ class _Row(NamedTuple):
     weight: float
     A: Pointer
     B: Pointer
-    blocks: Pointer
+
+
+class _Slot(NamedTuple):
+    """Its columns in A and B."""
+
+    left: int
+    width: int
 
 
 @kernel
-def _assemble(entries: Entries, cliques: _Cliques, terms: _Terms, H: Pointer, gradient: Pointer) -> None:
-    m = length(terms.height, 0)
-    arity = length(cliques.arity, 0)
-    D = begin(cliques.slots, arity)
+def _assemble(entries: Entries, form: RowForm, cliques: _Cliques, terms: _Terms, H: Pointer, gradient: Pointer) -> None:
+    m = length(form.height, 0)
+    arity = length(form.arity, 0)
+    D = begin(form.slots, arity)
     for n in range(terms.row_count):
         A = at(terms.A, n * m * D) if n < terms.safe else at(terms.tail, (n - terms.safe) * m * D)
         weight = terms.weights[n] if terms.has_weights else 1.0
-        row = _Row(m, D, weight, A, at(terms.B, n * terms.B_step), at(cliques.blocks, n * arity))
+        row = _Row(m, D, weight, A, at(terms.B, n * terms.B_step))
+        blocks = at(cliques.blocks, n * arity)
         pair = n - cliques.pair_step
         for a in range(arity):
-            i = row.blocks[a]
+            i = blocks[a]
+            one = _Slot(begin(form.slots, a), length(form.slots, a))
             if i >= 0:
-                _add_block(entries, cliques.slots, row, a, a, at(H, begin(entries.start, i)))
+                _add_block(row, one, one, at(H, begin(entries.start, i)))
                 if terms.has_residuals:
-                    columns = at(A, begin(cliques.slots, a))
                     r = at(terms.residuals, n * m)
                     own = at(gradient, begin(entries.origin, i))
-                    add_product(length(entries.origin, i), 1, m, weight, columns, D, r, 1, 0, own, 0)
+                    add_product(one.width, 1, m, weight, at(A, one.left), D, r, 1, 0, own, 0)
             for b in range(a + 1, arity):
-                j = row.blocks[b]
+                j = blocks[b]
                 pair += cliques.pair_step
                 if i < 0 or j < 0:
                     continue
                 entry = i if i == j else cliques.first_edge + cliques.edge_of_pair[pair]
-                # The later block gives the entry's rows. A block that meets itself gets both products.
-                later = a + (b - a) * (cliques.position[i] < cliques.position[j])
-                for _ in range(1 + (i == j)):
-                    earlier = a + b - later
-                    _add_block(entries, cliques.slots, row, later, earlier, at(H, begin(entries.start, entry)))
-                    later = earlier
+                other = _Slot(begin(form.slots, b), length(form.slots, b))
+                other_is_later = cliques.position[i] < cliques.position[j]
+                _add_pair(row, one, other, other_is_later, i == j, at(H, begin(entries.start, entry)))
 
 
 @inline
-def _add_block(entries: Entries, slots: Starts, row: _Row, a: int, b: int, block: Pointer) -> None:
+def _add_pair(row: _Row, a: _Slot, b: _Slot, b_is_later: bool, same_block: bool, block: Pointer) -> None:
+    """The later block gives the entry's rows. A block that meets itself gets both products."""
+    if unrolled(a.width) and a.width != b.width:
+        if b_is_later:
+            _add_block(row, b, a, block)
+        else:
+            _add_block(row, a, b, block)
+        return
+    # Otherwise one product serves both orders, which spares a branch that is hard to foresee.
+    left = b.left if b_is_later else a.left
+    height = a.width if unrolled(a.width) or not b_is_later else b.width
+    for _ in range(1 + same_block):
+        earlier = _Slot(a.left + b.left - left, a.width + b.width - height)
+        _add_block(row, _Slot(left, height), earlier, block)
+        left = earlier.left
+
+
+@inline
+def _add_block(row: _Row, a: _Slot, b: _Slot, block: Pointer) -> None:
     """Add the part of w AᵀB that has the rows of slot a and the columns of slot b."""
-    height = length(entries.origin, row.blocks[a])
-    width = length(entries.origin, row.blocks[b])
-    A = at(row.A, begin(slots, a))
-    B = at(row.B, begin(slots, b))
-    add_product(height, width, row.m, row.weight, A, row.D, B, row.D, 1, block, height)
+    A = at(row.A, a.left)
+    B = at(row.B, b.left)
+    add_product(a.width, b.width, row.m, row.weight, A, row.D, B, row.D, 1, block, a.width)
 
 
 @kernel
@@ -174,18 +190,23 @@ def _copy_diagonal(blocks: int, entries: Entries, H: Pointer, diagonal: Pointer)
 
 
 @kernel
-def _multiply(count: int, entries: Entries, H: Pointer, vectors: Starts, x: Pointer, y: Pointer) -> None:
-    """y += H x. Each entry off the diagonal also stands for its mirror image."""
-    k = length(vectors, 0)
+def _multiply(count: int, entries: Entries, cases: Cases, H: Pointer, vectors: Starts, x: Pointer, y: Pointer) -> None:
+    """y += H x."""
     for entry in range(count):
-        i = entries.row[entry]
-        j = entries.column[entry]
-        block = at(H, begin(entries.start, entry))
-        height = length(entries.origin, entries.order[i])
-        width = length(entries.origin, entries.order[j])
-        add_block_times(
-            k, height, width, 1.0, block, height, block_rows(entries, x, k, j), block_rows(entries, y, k, i)
-        )
-        if i != j:
-            own_x = block_rows(entries, x, k, i)
-            add_transpose_times(k, height, width, 1.0, block, height, own_x, block_rows(entries, y, k, j))
+        height = length(entries.origin, entries.order[entries.row[entry]])
+        width = length(entries.origin, entries.order[entries.column[entry]])
+        by_cases(cases, height, width, _multiply_entry, entries, entry, H, length(vectors, 0), x, y)
+
+
+@inline
+def _multiply_entry(
+    height: int, width: int, entries: Entries, entry: int, H: Pointer, k: int, x: Pointer, y: Pointer
+) -> None:
+    """An entry off the diagonal also stands for its mirror image."""
+    i = entries.row[entry]
+    j = entries.column[entry]
+    block = at(H, begin(entries.start, entry))
+    add_block_times(k, height, width, 1.0, block, height, block_rows(entries, x, k, j), block_rows(entries, y, k, i))
+    if i != j:
+        own_x = block_rows(entries, x, k, i)
+        add_transpose_times(k, height, width, 1.0, block, height, own_x, block_rows(entries, y, k, j))

@@ -8,10 +8,16 @@ import numpy as np
 
 from hatvee.native.kernels import Constant, Flat, Pointer, inline
 from hatvee.native.kernels.basics import at
-from hatvee.native.kernels.sizes import UNROLLED, Starts, begin, begins, running, spans
+from hatvee.native.kernels.simd import COLUMNS
+from hatvee.native.kernels.sizes import UNROLLED, Cases, Starts, begin, begins, running, spans
 from hatvee.sparse.analysis import Analysis, Updates
 from hatvee.sparse.graph import Lists
 from hatvee.sparse.pattern import Pattern
+
+MANY = 2000  # blocks or rows, from which it is worth compiling a kernel for mixed sizes
+WIDEST_CASE = 9
+RARE = 0.05  # a size that makes up less than this share of the stored blocks' sides is no case
+MOST_SLOTS = 3  # that are compiled in
 
 
 class Entries(NamedTuple):
@@ -35,6 +41,14 @@ class Panels(NamedTuple):
     rows: Pointer
     level: Starts  # of each of `rows`, as if all panels stood on one another
     updates: Updates
+
+
+class RowForm(NamedTuple):
+    """The shape of each row's Jacobian."""
+
+    height: Starts  # as one piece
+    arity: Starts  # the number of slots, as one piece
+    slots: Starts  # of their columns; a tuple if they are compiled in
 
 
 class Extent(NamedTuple):
@@ -71,10 +85,15 @@ def block_rows(entries: Entries, x: Pointer, k: int, block: int) -> Pointer:
 
 
 class Layout:
-    """An analysis with the sizes of a pattern. If all blocks have one of the usual sizes, that is compiled in."""
+    """An analysis with the sizes of a pattern. If all blocks have one of the usual sizes, that is compiled in.
+
+    Otherwise a large pattern has its two commonest sizes as `cases`.
+    """
 
     def __init__(self, pattern: Pattern, analysis: Analysis) -> None:
         self.analysis = analysis
+        self.cases: Cases = ()
+        self.narrow_cases: Cases = ()  # among the sizes that fit one strip of a panel
         origin: Starts
         offset: Starts
         level: Starts
@@ -89,7 +108,13 @@ class Layout:
             origin = pattern.offsets
             offset = running(sizes)
             level = running(sizes[analysis.rows])
-            entry_start = running(sizes[analysis.entry_row] * sizes[analysis.entry_column])
+            entry_heights = sizes[analysis.entry_row]
+            entry_widths = sizes[analysis.entry_column]
+            entry_start = running(entry_heights * entry_widths)
+            if len(sizes) >= MANY:
+                counts = np.bincount(np.append(entry_heights, entry_widths))
+                self.cases = _commonest(counts, WIDEST_CASE)
+                self.narrow_cases = _commonest(counts, COLUMNS)
 
         entries = Entries(
             analysis.entry_row, analysis.entry_column, entry_start, analysis.column_entries, analysis.order, origin
@@ -110,13 +135,29 @@ class Layout:
         """A count for a kernel, as the length of one piece. The usual ones are compiled in."""
         return Constant(count) if count in (1, self.unit) else np.array([0, count])
 
-    def slots(self, starts: np.ndarray) -> tuple[Starts, Starts]:
-        """The number of a Jacobian's slots, as one piece, and their `starts`. Two whole blocks are compiled in."""
-        if starts.tolist() == [0, self.unit, 2 * self.unit]:
-            return Constant(2), Constant(self.unit)
-        return np.array([0, len(starts) - 1]), starts
+    def cases_for(self, vectors: int) -> Cases:
+        """Those of a product or a solve. With several vectors, the blocks' sizes matter less."""
+        return self.cases if vectors == 1 else ()
+
+    def row_form(self, rows: int, height: int, slots: np.ndarray) -> RowForm:
+        """For a group of so many rows. Two whole blocks are compiled in, and so are many small rows of mixed ones."""
+        arity = len(slots) - 1
+        starts = tuple(map(Constant, slots))
+        if self.cases and rows >= MANY and arity <= MOST_SLOTS and max(height, *np.diff(slots)) <= WIDEST_CASE:
+            return RowForm(Constant(height), Constant(arity), starts)
+        if starts == (0, self.unit, 2 * self.unit):
+            return RowForm(self.piece(height), Constant(arity), starts)
+        return RowForm(self.piece(height), np.array([0, arity]), slots)
 
     def columns(self, sizes: np.ndarray) -> np.ndarray:
         """The factor's column for each of the caller's coordinates."""
         block_columns = begins(self.panels.values.offset, self.analysis.position)
         return (block_columns - running(sizes)[:-1]).repeat(sizes) + np.arange(sizes.sum())
+
+
+def _commonest(counts: np.ndarray, widest: int) -> Cases:
+    """Up to two sizes, given how often each occurs, and then 0 if there are others."""
+    candidates = [size for size in counts.argsort(kind="stable")[::-1] if size <= widest]
+    sizes = sorted(size for size in candidates[:2] if counts[size] >= RARE * counts.sum())
+    cases = tuple(map(Constant, sizes))
+    return (*cases, Constant(0)) if 0 < counts[sizes].sum() < counts.sum() else cases

@@ -17,8 +17,8 @@ from hatvee import threads
 from hatvee.native.kernels import Pointer, inline, kernel
 from hatvee.native.kernels.basics import AHEAD, at, claim, prefetch, publish, short_loop, wait_for
 from hatvee.native.kernels.product import add_block_times, add_transpose_times, padded
-from hatvee.native.kernels.simd import add_scaled_rows, scaled_copy
-from hatvee.native.kernels.sizes import Starts, begin, length, registers, unrolled
+from hatvee.native.kernels.simd import add_scaled_rows, dot, scaled_copy
+from hatvee.native.kernels.sizes import Cases, Starts, begin, by_case, length, registers, unrolled
 from hatvee.sparse.layout import Entries, Layout, Panels, below_square, block_rows, depth_of, extent
 
 NUMBERS_PER_THREAD = 7e5  # t threads are worth waking for a factor of t² times so many numbers
@@ -30,6 +30,7 @@ class _Factor(NamedTuple):
     L: Pointer
     parent: Pointer  # of each panel
     panel_count: int
+    cases: Cases
 
 
 class _Sweep(NamedTuple):
@@ -61,7 +62,8 @@ def solve(layout: Layout, L: np.ndarray, b: np.ndarray) -> np.ndarray:
     """L⁻ᵀL⁻¹b, for b (size, k)."""
     analysis = layout.analysis
     x = padded(b)
-    factor = _Factor(layout.entries, layout.panels, L, analysis.parent, analysis.panels)  # type: ignore[arg-type]
+    cases = layout.cases_for(b.shape[1])
+    factor = _Factor(layout.entries, layout.panels, L, analysis.parent, analysis.panels, cases)  # type: ignore[arg-type]
     shares = analysis.tasks(threads.count(most=int(math.sqrt(len(L) / NUMBERS_PER_THREAD))))
     taken, done, taken_back, done_back = np.zeros((4, analysis.panels), np.int8)
     calls = []
@@ -88,7 +90,7 @@ def _solve(factor: _Factor, forward: _Sweep, backward: _Sweep, columns: Starts, 
             for p in range(low, high):
                 end = _rows_before(panels, p, panels.first[high])
                 for q in range(panels.row_start[p], below_square(panels, p)):
-                    _forward(factor, p, q, end, vectors)
+                    by_case(factor.cases, length(panels.level, q), _forward, factor, p, q, end, vectors)
                 publish(at(forward.done, p))
 
     for task in range(backward.task_count - 1, -1, -1):
@@ -100,7 +102,7 @@ def _solve(factor: _Factor, forward: _Sweep, backward: _Sweep, columns: Starts, 
                 if factor.parent[p] < factor.panel_count:
                     wait_for(at(backward.done, factor.parent[p]))
                 for q in range(below_square(panels, p) - 1, panels.row_start[p] - 1, -1):
-                    _backward(factor, p, q, vectors)
+                    by_case(factor.cases, length(panels.level, q), _backward, factor, p, q, vectors)
                 publish(at(backward.done, p))
 
 
@@ -115,15 +117,19 @@ def _collect(factor: _Factor, target: int, low: int, done: Pointer, vectors: _Ve
         wait_for(at(done, p))
         end = _rows_before(panels, p, panels.first[target + 1])
         for q in range(panels.row_start[p], below_square(panels, p)):
-            solved = _unknowns(factor, q, vectors)
-            _subtract(factor, _column(factor, p, q), solved, panels.updates.row[update], end, vectors)
+            width = length(panels.level, q)
+            by_case(factor.cases, width, _collect_column, factor, p, q, panels.updates.row[update], end, vectors)
 
 
 @inline
-def _forward(factor: _Factor, p: int, q: int, end: int, vectors: _Vectors) -> None:
-    """Solve for the block `rows[q]` of panel p, and take its part from the later ones before `end`."""
-    column = _column(factor, p, q)
-    n = column.width
+def _collect_column(n: int, factor: _Factor, p: int, q: int, low: int, end: int, vectors: _Vectors) -> None:
+    _subtract(factor, _column(n, factor, p, q), _unknowns(factor, q, vectors), low, end, vectors)
+
+
+@inline
+def _forward(n: int, factor: _Factor, p: int, q: int, end: int, vectors: _Vectors) -> None:
+    """Solve for the block `rows[q]` of panel p, of size n, and take its part from the later ones before `end`."""
+    column = _column(n, factor, p, q)
     level = begin(factor.panels.level, q)
     T = at(column.values, level)
     home = _unknowns(factor, q, vectors)
@@ -139,24 +145,25 @@ def _forward(factor: _Factor, p: int, q: int, end: int, vectors: _Vectors) -> No
 @inline
 def _subtract(factor: _Factor, column: _Column, solved: Pointer, low: int, end: int, vectors: _Vectors) -> None:
     """Take the column times its `solved` unknowns from the blocks `rows[low:end]`."""
-    later = _next_column(column)
     for b in range(low, end):
         short_loop()
         level = begin(factor.panels.level, b)
-        rows = length(factor.panels.level, b)
-        prefetch(at(later, column.width * level), column.width * rows)  # as much is fetched as is read
-        block = at(column.values, level)
-        add_block_times(
-            vectors.k, rows, column.width, -1.0, block, column.height, solved, _unknowns(factor, b, vectors)
-        )
+        own = _Vectors(_unknowns(factor, b, vectors), vectors.k)
+        by_case(factor.cases, length(factor.panels.level, b), _subtract_block, column, level, solved, own)
 
 
 @inline
-def _backward(factor: _Factor, p: int, q: int, vectors: _Vectors) -> None:
+def _subtract_block(rows: int, column: _Column, level: int, solved: Pointer, own: _Vectors) -> None:
+    n = column.width
+    prefetch(at(_next_column(column), n * level), n * rows)  # as much is fetched as is read
+    add_block_times(own.k, rows, n, -1.0, at(column.values, level), column.height, solved, own.x)
+
+
+@inline
+def _backward(n: int, factor: _Factor, p: int, q: int, vectors: _Vectors) -> None:
     """Take the later blocks' part from `rows[q]`, and solve for it."""
     panels = factor.panels
-    column = _column(factor, p, q)
-    n = column.width
+    column = _column(n, factor, p, q)
     height = column.height
     home = _unknowns(factor, q, vectors)
     own = _Vectors(registers(n, vectors.k, home), vectors.k)
@@ -168,27 +175,38 @@ def _backward(factor: _Factor, p: int, q: int, vectors: _Vectors) -> None:
     if in_lanes:
         for i in range(n * n):
             terms[i] = 0.0
-    earlier = _previous_column(column)
     for b in range(panels.row_start[p + 1] - 1, q, -1):
         short_loop()
-        block = at(column.values, begin(panels.level, b))
-        rows = length(panels.level, b)
-        prefetch(at(earlier, n * begin(panels.level, b)), n * rows)
+        level = begin(panels.level, b)
         solved = _unknowns(factor, b, vectors)
-        if in_lanes:
-            add_scaled_rows(n, n, solved, block, height, terms)
-        else:
-            add_transpose_times(vectors.k, rows, n, -1.0, block, height, solved, own.x)
+        by_case(factor.cases, length(panels.level, b), _subtract_transposed, column, level, solved, own, terms)
     if in_lanes:
         for j in range(n):
             for i in range(n):
                 own.x[j] -= terms[j * n + i]
 
     T = at(column.values, begin(panels.level, q))
-    prefetch(at(earlier, n * begin(panels.level, q)), n * n)
+    prefetch(at(_previous_column(column), n * begin(panels.level, q)), n * n)
     for j in range(n - 1, -1, -1):
         _substitute(n, j, j + 1, n, at(T, j * height), 1, T[j * height + j], own)
     _copy(n, vectors.k, own.x, home)
+
+
+@inline
+def _subtract_transposed(
+    rows: int, column: _Column, level: int, solved: Pointer, own: _Vectors, terms: Pointer
+) -> None:
+    """Take one later block's part from a column's unknowns. That of a square block may go to the `terms` instead."""
+    n = column.width
+    block = at(column.values, level)
+    prefetch(at(_previous_column(column), n * level), n * rows)
+    if not (own.k == 1 and unrolled(n) and unrolled(rows)):
+        add_transpose_times(own.k, rows, n, -1.0, block, column.height, solved, own.x)
+    elif rows == n:
+        add_scaled_rows(n, n, solved, block, column.height, terms)
+    else:
+        for j in range(n):
+            own.x[j] -= dot(rows, at(block, j * column.height), solved)
 
 
 @inline
@@ -222,13 +240,13 @@ def _rows_before(panels: Panels, p: int, block: int) -> int:
 
 
 @inline
-def _column(factor: _Factor, p: int, q: int) -> _Column:
+def _column(width: int, factor: _Factor, p: int, q: int) -> _Column:
     """The column of panel p that `rows[q]` heads."""
     panels = factor.panels
     top = begin(panels.level, panels.row_start[p])
     height = extent(panels, p).height
     values = at(factor.L, panels.start[p] + depth_of(panels, p, q) * height - top)
-    return _Column(values, length(panels.level, q), top, height)
+    return _Column(values, width, top, height)
 
 
 @inline

@@ -20,7 +20,18 @@ from hatvee.native.kernels import Pointer, inline, kernel
 from hatvee.native.kernels.basics import PADDING, at, claim, give_way, observe, prefetch, publish, short_loop
 from hatvee.native.kernels.product import add_product
 from hatvee.native.kernels.simd import COLUMNS, divide_strip, scaled_copy, spread_bytes
-from hatvee.native.kernels.sizes import Starts, begin, hold, length, registers, run_length, unrolled
+from hatvee.native.kernels.sizes import (
+    Cases,
+    Starts,
+    begin,
+    by_case,
+    by_cases,
+    hold,
+    length,
+    registers,
+    run_length,
+    unrolled,
+)
 from hatvee.sparse.interface import NEGLIGIBLE, ROUNDING, Cholesky, Matrix
 from hatvee.sparse.inverse import inverse_blocks, inverse_entries
 from hatvee.sparse.layout import Entries, Layout, Panels, block_rows, depth_of, extent
@@ -36,6 +47,8 @@ OPERATIONS_PER_UPDATE = 2e3  # what could be done in the time that it takes to s
 class _Job(NamedTuple):
     """What all threads of one factorisation share."""
 
+    cases: Cases
+    narrow_cases: Cases
     H: Pointer
     last_entry: int  # of H
     diagonal: Pointer  # takes the place of H's own, and is overwritten with the reciprocals of the factor's
@@ -83,6 +96,7 @@ class _Pieces(NamedTuple):
     levels: Starts
     low: int
     high: int
+    cases: Cases  # of their lengths
 
 
 class SupernodalCholesky(Cholesky):
@@ -100,6 +114,8 @@ class SupernodalCholesky(Cholesky):
         layout = self._layout
         analysis = layout.analysis
         job = _Job(
+            cases=layout.cases,
+            narrow_cases=layout.narrow_cases,
             H=self.matrix.values,
             last_entry=len(analysis.entry_row) - 1,
             diagonal=diagonal,
@@ -156,11 +172,9 @@ def _factorize(entries: Entries, panels: Panels, job: _Job, tasks: Pointer, coun
             for j in range(panels.first[p], panels.first[p + 1]):
                 size = length(panels.offset, j)
                 diagonal = block_rows(entries, job.diagonal, 1, j)
-                for c in range(0, size, COLUMNS):
-                    columns = run_length(size, c, COLUMNS)
-                    if not finish_strip(target, target.where[j] + c, columns, at(diagonal, c), scratch.square):
-                        publish(job.failed)
-                        return
+                if not by_case(job.narrow_cases, size, _finish_block, target, target.where[j], diagonal, scratch):
+                    publish(job.failed)
+                    return
             publish(at(job.done, p))
 
 
@@ -183,9 +197,7 @@ def _load(entries: Entries, panels: Panels, job: _Job, p: int, target: Target) -
         j = entries.column[entry]
         block = at(job.H, begin(entries.start, entry))
         place = at(target.values, target.where[i] + target.where[j] * target.height)
-        rows = length(panels.offset, i)
-        for c in range(length(panels.offset, j)):
-            scaled_copy(rows, 1.0, at(block, c * rows), at(place, c * target.height))
+        by_cases(job.cases, length(panels.offset, i), length(panels.offset, j), _copy, block, place, target.height)
 
     for j in range(panels.first[p], panels.first[p + 1]):
         diagonal = block_rows(entries, job.diagonal, 1, j)
@@ -194,6 +206,12 @@ def _load(entries: Entries, panels: Panels, job: _Job, p: int, target: Target) -
             target.values[(left + c) * (target.height + 1)] = diagonal[c]
             if target.freeze:
                 draw_probes(begin(panels.offset, j) + c, diagonal[c], at(target.probes, PROBES * (left + c)))
+
+
+@inline
+def _copy(rows: int, columns: int, block: Pointer, place: Pointer, stride: int) -> None:
+    for c in range(columns):
+        scaled_copy(rows, 1.0, at(block, c * rows), at(place, c * stride))
 
 
 @inline
@@ -212,52 +230,76 @@ def _apply_update(panels: Panels, job: _Job, update: int, scratch: _Scratch, tar
     earlier = panels.updates.source[update]
     first, width, height = extent(panels, earlier)
     values = at(job.L, panels.start[earlier] - begin(panels.level, panels.row_start[earlier]))
-    probes = at(job.probes, PROBES * first)
-    low = panels.updates.row[update]
-    high = panels.row_start[earlier + 1]
-    size = length(panels.offset, panels.first[earlier])
+    source = _Source(values, width, height, at(job.probes, PROBES * first))
+    blocks = _Pieces(panels.rows, panels.level, panels.updates.row[update], panels.row_start[earlier + 1], job.cases)
 
-    if unrolled(size) and (high - low) * size * width <= SMALL:
+    size = length(panels.offset, panels.first[earlier])
+    is_small = (blocks.high - blocks.low) * size * width <= SMALL
+    if unrolled(size) and is_small:
         for c in range(0, width, size):
             short_loop()
-            source = _Source(at(values, c * height), size, height, at(probes, PROBES * c))
-            _subtract(source, _Pieces(panels.rows, panels.level, low, high), target)
-    else:
-        count = 0
-        shift = -1 << 62  # from a row's level in the source to its row in the target
-        for q in range(low, high):
-            short_loop()
-            block = panels.rows[q]
-            scratch.heads[count] = block
-            scratch.levels[count] = begin(panels.level, q)
-            previous_shift = shift
-            shift = target.where[block] - begin(panels.level, q)
-            count += shift != previous_shift or target.where[block] == target.width  # a new run begins
-        scratch.levels[count] = begin(panels.level, high)
-        _subtract(_Source(values, width, height, probes), _Pieces(scratch.heads, scratch.levels, 0, count), target)
+            _subtract(_Source(at(values, c * height), size, height, at(source.probes, PROBES * c)), blocks, target)
+        return
+    if len(job.cases) and is_small:
+        _subtract(source, blocks, target)
+        return
+
+    count = 0
+    shift = -1 << 62  # from a row's level in the source to its row in the target
+    for q in range(blocks.low, blocks.high):
+        short_loop()
+        block = panels.rows[q]
+        scratch.heads[count] = block
+        scratch.levels[count] = begin(panels.level, q)
+        previous_shift = shift
+        shift = target.where[block] - begin(panels.level, q)
+        count += shift != previous_shift or target.where[block] == target.width  # a new run begins
+    scratch.levels[count] = begin(panels.level, blocks.high)
+    _subtract(source, _Pieces(scratch.heads, scratch.levels, 0, count, cases=()), target)
 
 
 @inline
 def _subtract(source: _Source, pieces: _Pieces, target: Target) -> None:
     """Subtract (piece b)(piece a)ᵀ, for each piece a in the target's columns and each b from a on."""
-    depth = source.width
     for a in range(pieces.low, pieces.high):
-        left = target.where[pieces.heads[a]]
-        if left >= target.width:
+        if target.where[pieces.heads[a]] >= target.width:
             break
-        columns = length(pieces.levels, a)
-        piece = at(source.values, begin(pieces.levels, a))
-        B = registers(columns, depth, piece)
-        stride = hold(columns, depth, piece, source.height, B)
-        for b in range(a, pieces.high):
+        by_case(pieces.cases, length(pieces.levels, a), _subtract_columns, a, source, pieces, target)
+
+
+@inline
+def _subtract_columns(columns: int, a: int, source: _Source, pieces: _Pieces, target: Target) -> None:
+    """The terms of one piece a, which has this length."""
+    depth = source.width
+    left = target.where[pieces.heads[a]]
+    piece = at(source.values, begin(pieces.levels, a))
+    B = registers(columns, depth, piece)
+    stride = hold(columns, depth, piece, source.height, B)
+    first = a
+    if not unrolled(columns) and columns > COLUMNS:  # only the lower triangle of its own square is needed
+        first += 1
+        for c in range(0, columns, COLUMNS):
             short_loop()
-            A = at(source.values, begin(pieces.levels, b))
-            C = at(target.values, target.where[pieces.heads[b]] + left * target.height)
-            rows = length(pieces.levels, b)
-            add_product(rows, columns, depth, -1.0, A, source.height, B, stride, 1, C, target.height)
-        if target.freeze:
-            C = at(target.probes, PROBES * left)
-            add_product(PROBES, columns, depth, -1.0, source.probes, PROBES, B, stride, 1, C, PROBES)
+            C = at(target.values, (left + c) * (target.height + 1))
+            n = min(columns - c, COLUMNS)
+            add_product(columns - c, n, depth, -1.0, at(piece, c), stride, at(B, c), stride, 1, C, target.height)
+    for b in range(first, pieces.high):
+        short_loop()
+        A = at(source.values, begin(pieces.levels, b))
+        C = at(target.values, target.where[pieces.heads[b]] + left * target.height)
+        rows = length(pieces.levels, b)
+        by_case(pieces.cases, rows, add_product, columns, depth, -1.0, A, source.height, B, stride, 1, C, target.height)
+    if target.freeze:
+        C = at(target.probes, PROBES * left)
+        add_product(PROBES, columns, depth, -1.0, source.probes, PROBES, B, stride, 1, C, PROBES)
+
+
+@inline
+def _finish_block(size: int, target: Target, left: int, diagonal: Pointer, scratch: _Scratch) -> bool:
+    for c in range(0, size, COLUMNS):
+        if not finish_strip(target, left + c, run_length(size, c, COLUMNS), at(diagonal, c), scratch.square):
+            return False
+    return True
 
 
 @inline

@@ -7,7 +7,9 @@ whose shape is constant is written out where it stands.
 
 from __future__ import annotations
 
+import math
 from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -60,10 +62,17 @@ def add_product(code: ir.Function, *args: Pointer) -> None:
     product = _Product(*args)
     require_doubles(product.A, product.B, product.C)
     if isinstance(product.m, int) and isinstance(product.n, int):
-        simd = Vectors(code, product.m)
-        _write_tile(simd, product, [count for _, count in simd.cover(product.m)], product.n)
+        _write_out(code, product, product.m, product.n, whole_vectors=True)
     else:
         _call_tile(code, product)
+
+
+@operation
+def add_constant_product(code: ir.Function, *args: Pointer) -> None:
+    """`add_product` for a constant m and n. It reads nothing beyond A, and A and B may be float32."""
+    product = _Product(*args)
+    assert isinstance(product.m, int) and isinstance(product.n, int)
+    _write_out(code, product, product.m, product.n, whole_vectors=False)
 
 
 @inline
@@ -83,15 +92,28 @@ def add_transpose_times(
     add_product(k, columns, rows, alpha, x, k, M, 1, ld, y, k)
 
 
-def _write_tile(simd: Vectors, product: _Product, heights: list[Size], columns: int) -> None:
+def _write_out(code: ir.Function, product: _Product, m: int, n: int, whole_vectors: bool) -> None:
+    """A product of constant shape, in as few tiles as fit the registers."""
+    simd = Vectors(code, m)
+    heights: list[Size] = [count for _, count in simd.cover(m)]
+    tiles = math.ceil(n / max(VECTORS * COLUMNS // len(heights), 1))
+    for left, right in pairwise(n * k // tiles for k in range(tiles + 1)):
+        tile = product._replace(B=product.B.at(left * product.across), C=product.C.at(left * product.ldc))
+        _write_tile(simd, tile, heights, right - left, whole_vectors)
+
+
+def _write_tile(
+    simd: Vectors, product: _Product, heights: list[Size], columns: int, whole_vectors: bool = True
+) -> None:
     """The product on one tile. `heights` says how many rows of C each of its vectors holds."""
     code = simd.code
     tile = [(v, j) for j in range(columns) for v in range(len(heights))]
+    loaded = [simd.lanes] * len(heights) if whole_vectors else heights
 
     def add_term(k: Size, sums: list[ir.Value]) -> list[ir.Value]:
         column = product.A.at(k * product.lda)
         row = product.B.at(k * product.down)
-        a = [simd.load(column.at(v * simd.lanes), simd.lanes) for v in range(len(heights))]
+        a = [simd.load(column.at(v * simd.lanes), count) for v, count in enumerate(loaded)]
         b = [simd.splat(row[j * product.across]) for j in range(columns)]
         return [simd.multiply_add(a[v], b[j], partial) for (v, j), partial in zip(tile, sums, strict=True)]
 

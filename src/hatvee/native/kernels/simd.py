@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from hatvee.native import ir, machine
 from hatvee.native.kernels.basics import short_loop
 from hatvee.native.kernels.language import operation
@@ -16,7 +18,7 @@ class Vectors:
     """Writes instructions on vectors that are no longer than `needed`.
 
     A load or store moves only the first `count` lanes. If that is known no mask is used, since a load has to wait
-    long for a masked store.
+    long for a masked store. The numbers in memory may be float32.
     """
 
     def __init__(self, code: ir.Function, needed: Size = LANES) -> None:
@@ -39,25 +41,43 @@ class Vectors:
         return self.code.intrinsic("fmuladd", a, b, c)
 
     def load(self, address: ir.Address, count: Size) -> ir.Value:
-        require_doubles(address)
+        code = self.code
         if isinstance(count, int):
-            numbers = self.code.load(ir.vector(count, ir.DOUBLE), address)
-            return self.code.shuffle(numbers, None, [min(lane, count) for lane in range(self.lanes)])
-        name = f"llvm.masked.load.{ir.suffix(self.type)}.p0"
-        return self.code.call(self.type, name, *self._masked(address, count), self.code.constant(self.type, 0.0))
+            numbers = code.convert(code.load(_stored(address, count), address), ir.vector(count, ir.DOUBLE))
+            return code.shuffle(numbers, None, [min(lane, count) for lane in range(self.lanes)])
+        type = _stored(address, self.lanes)
+        name = f"llvm.masked.load.{ir.suffix(type)}.p0"
+        return code.convert(code.call(type, name, *self._masked(address, count), code.constant(type, 0.0)), self.type)
 
     def store(self, value: ir.Value, address: ir.Address, count: Size) -> None:
-        require_doubles(address)
+        code = self.code
         if isinstance(count, int):
-            self.code.store(self.code.shuffle(value, None, range(count)), address)
+            code.store(code.convert(code.shuffle(value, None, range(count)), _stored(address, count)), address)
         else:
-            name = f"llvm.masked.store.{ir.suffix(self.type)}.p0"
-            self.code.call(ir.VOID, name, value, *self._masked(address, count))
+            type = _stored(address, self.lanes)
+            name = f"llvm.masked.store.{ir.suffix(type)}.p0"
+            code.call(ir.VOID, name, code.convert(value, type), *self._masked(address, count))
+
+    def total(self, value: ir.Value) -> ir.Value:
+        """The sum of the lanes."""
+        code = self.code
+        lanes = self.lanes
+        while lanes > 1:
+            lanes //= 2
+            value = code.shuffle(value, None, range(lanes)) + code.shuffle(value, None, range(lanes, 2 * lanes))
+        return code.value(ir.DOUBLE, f"extractelement {value}, i32 0")
 
     def _masked(self, address: ir.Address, count: ir.Value) -> tuple[ir.Value, ...]:
         """The arguments of a masked access: its address, its alignment and its mask."""
         mask = self.code.integers(range(self.lanes), ir.INT) < self.code.splat(count, self.lanes)
         return address, self.code.constant(ir.INT32, 8), mask
+
+
+def _stored(address: ir.Address, count: int) -> str:
+    """The type of so many numbers at an address."""
+    if address.dtype != np.float32:
+        require_doubles(address)
+    return ir.vector(count, ir.type_of(address.dtype))
 
 
 def require_doubles(*addresses: ir.Address) -> None:
@@ -96,6 +116,8 @@ def add_matrix(code: ir.Function, m: Size, n: Size, A: ir.Address, lda: Size, C:
 @operation
 def dot(code: ir.Function, count: Size, x: ir.Address, y: ir.Address) -> ir.Value:
     """`x[:count] @ y[:count]`."""
+    if isinstance(count, int):
+        return _constant_dot(code, count, x, y)
     simd = Vectors(code)
     sums = code.allocate(ir.DOUBLE, LANES)
     code.store(simd.splat(0.0), sums)
@@ -104,12 +126,20 @@ def dot(code: ir.Function, count: Size, x: ir.Address, y: ir.Address) -> ir.Valu
         a = simd.load(x.at(i), count - i)
         b = simd.load(y.at(i), count - i)
         code.store(simd.multiply_add(a, b, code.load(simd.type, sums)), sums)
-    total = code.load(simd.type, sums)
-    lanes = LANES
-    while lanes > 1:
-        lanes //= 2
-        total = code.shuffle(total, None, range(lanes)) + code.shuffle(total, None, range(lanes, 2 * lanes))
-    return code.value(ir.DOUBLE, f"extractelement {total}, i32 0")
+    return simd.total(code.load(simd.type, sums))
+
+
+def _constant_dot(code: ir.Function, count: int, x: ir.Address, y: ir.Address) -> ir.Value:
+    """In vectors of four, and the rest one by one."""
+    simd = Vectors(code, 4)
+    whole = count - count % 4
+    sums = code.constant(simd.type, -0.0)  # adding to -0 changes nothing, so LLVM drops it
+    for first in range(0, whole, 4):
+        sums = simd.multiply_add(simd.load(x.at(first), 4), simd.load(y.at(first), 4), sums)
+    total = simd.total(sums)
+    for i in range(whole, count):
+        total = total + x[i] * y[i]
+    return total
 
 
 @operation
@@ -147,8 +177,10 @@ def divide_strip(code: ir.Function, m: Size, n: Size, T: ir.Address, ldt: Size, 
                 for k in range(j):
                     x[j] = simd.multiply_add(-x[k], simd.splat(T[j + k * ldt]), x[j])
                 x[j] = simd.multiply(x[j], simd.splat(T[j + j * ldt]))
-            for j in range(columns):
-                simd.store(x[j], C.at(i + j * ldc), remaining)
+            for count, applies in (LANES, remaining >= LANES), (remaining, remaining < LANES):  # masks can be slow
+                with code.when(applies):
+                    for j in range(columns):
+                        simd.store(x[j], C.at(i + j * ldc), count)
 
     if isinstance(n, int):
         divide(n)

@@ -3,6 +3,8 @@
 `Starts` cut a range into pieces. In general they are an array, and piece i is `starts[i]:starts[i + 1]`. For
 pieces of one small length they are that length, as a `Constant`. A kernel is compiled once for each,
 so loops over it unroll, and its numbers stay in registers.
+
+Where lengths are mixed, the usual ones are compiled in as `Cases`, and a test at run time picks among the versions.
 """
 
 from __future__ import annotations
@@ -17,6 +19,7 @@ from hatvee.native.kernels.language import Constant, Pointer, inline, operation
 from hatvee.native.kernels.simd import Size
 
 Starts: TypeAlias = Any  # an array or a `Constant`, and within a kernel a pointer or a number
+Cases: TypeAlias = tuple[int, ...]  # each is a `Constant`. The last takes all sizes that remain; it is 0 if those vary.
 UNROLLED = 1, 2, 3, 6  # the sizes of block that get kernels of their own
 
 
@@ -54,6 +57,26 @@ def begin(starts: Starts, i: int) -> int:
 def length(starts: Starts, i: int) -> int:
     """The length of piece i."""
     return starts if unrolled(starts) else starts[i + 1] - starts[i]
+
+
+@inline
+def by_case(cases: Cases, size: int, function: Any, *args: Any) -> Any:
+    """`function(size, *args)`, which is compiled once for each case."""
+    for k in range(len(cases) - 1):
+        if size == cases[k]:
+            return function(cases[k], *args)
+    return function(cases[-1] if len(cases) and cases[-1] else size, *args)
+
+
+@inline
+def by_cases(cases: Cases, m: int, n: int, function: inline, *args: Any) -> Any:
+    """`function(m, n, *args)`, which is compiled once for each pair of cases."""
+    return by_case(cases, n, _by_first_case, cases, m, function, *args)
+
+
+@inline
+def _by_first_case(n: int, cases: Cases, m: int, function: inline, *args: Any) -> Any:
+    return by_case(cases, m, function, n, *args)
 
 
 @inline
