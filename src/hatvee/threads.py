@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, TypeVar
 
@@ -50,6 +51,24 @@ def run(tasks: Sequence[Callable[[], T]]) -> list[T]:
         for future in futures:
             if not future.cancel():
                 future.exception()  # waits for it
+
+
+def each(work: Callable[[T], object], items: Iterable[T], most: int = sys.maxsize) -> None:
+    """Do the work on every item. Each thread takes the next that is left. After an error or Ctrl-C none is begun."""
+    left = deque(items)
+
+    def take_turns() -> None:
+        try:
+            while True:
+                try:
+                    item = left.popleft()
+                except IndexError:
+                    return
+                work(item)
+        finally:
+            left.clear()
+
+    run([take_turns] * count(most=min(len(left), most)))
 
 
 @cache

@@ -74,7 +74,8 @@ class BoundedSolver:
                 break
             blocked = still_blocked
             decrease_before_release = best.decrease
-        return Step(best.delta, -dot(self._gradient, best.delta), dot(best.delta, self.times(best.delta)))
+        curvature = dot(best.delta, self.times(best.delta))
+        return Step(best.delta, -dot(self._gradient, best.delta), curvature, step is not None and step.certain)
 
     def _search(self, start: _Candidate, direction: np.ndarray, shift: np.ndarray | None) -> _Candidate:
         """A lower point along a direction that leaves the box, with at least one more coordinate on a bound."""

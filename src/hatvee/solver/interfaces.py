@@ -27,6 +27,7 @@ class Step(NamedTuple):
     delta: np.ndarray
     slope: float  # -gᵀδ
     curvature: float  # δᵀHδ
+    certain: bool = True  # False if it may understate the decrease, since iterations gave up
 
     def decrease(self, length: float = 1.0) -> float:
         """How far the model's cost falls along length · δ."""
@@ -45,8 +46,8 @@ class LinearSolver(Protocol):
     def solve(self, shift: np.ndarray | None, held: np.ndarray) -> Step | None:
         """The δ of (H + diag(shift)) δ = -g, or None if there is none. A damped step may be rough.
 
-        With no shift this is the Gauss-Newton step. A verdict rests on it, so it must not understate the decrease.
-        It has no part along the directions that H leaves free.
+        With no shift this is the Gauss-Newton step. It may be rough too, unless it promises so little that a verdict
+        can rest on it. Then it must not understate the decrease. It does not stray along directions that H leaves free.
         """
 
     def estimate(self, held: np.ndarray, negligible: float) -> Step | None:

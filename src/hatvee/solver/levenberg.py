@@ -10,8 +10,8 @@ import numpy as np
 
 from hatvee.solver import stopping, trust_region
 from hatvee.solver.bounded import BoundedSolver
-from hatvee.solver.direct import DirectSolver
-from hatvee.solver.interfaces import LinearSolver, Step
+from hatvee.solver.choice import choose_linear_solver
+from hatvee.solver.interfaces import Step
 from hatvee.solver.line_search import Trial, search_along, try_step
 from hatvee.solver.probes import Neighbourhood
 from hatvee.solver.secants import Secants
@@ -28,11 +28,6 @@ class Progress(NamedTuple):
     verdict: Verdict | None = None
 
 
-def choose_linear_solver(system: System) -> LinearSolver:
-    """The one place that picks a linear solver."""
-    return DirectSolver(system)
-
-
 class LevenbergMarquardt:
     """One solve. Its verdict rests on the undamped step from its last point, with which a new solve would begin."""
 
@@ -46,7 +41,7 @@ class LevenbergMarquardt:
         self._start_cost = start.cost if start_cost is None else start_cost
         self._tolerance = tolerance
         self._held = system.space.fixed
-        self._solver = choose_linear_solver(system)
+        self._solver = choose_linear_solver(system, tolerance)
         if system.space.boxes:
             self._solver = BoundedSolver(self._solver, system.space)
         self._secants = Secants()
@@ -188,6 +183,10 @@ class LevenbergMarquardt:
             return self._stalled(
                 f"about {self._fraction(hidden):.2g} of the cost, above the tolerance {self._tolerance:g}, lies along "
                 "directions too soft to resolve beside the stiffest terms; loosen those terms' noise"
+            )
+        if not step.certain:
+            return self._stalled(
+                "conjugate gradients find no step above the tolerance, but converge too slowly to rule one out"
             )
         if last:
             self._take_last_step(step, last)

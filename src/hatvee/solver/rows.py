@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hatvee import threads
 from hatvee.errors import InputError
 from hatvee.expr import Shape
 from hatvee.groups import Manifold
@@ -17,6 +18,7 @@ from hatvee.solver.terms import Term
 
 RUN = 2**17  # numbers of the Jacobian that are computed at once
 SHORTEST_RUN = 256  # rows
+SQUARES = 8192  # rows whose squares are computed at once
 
 
 class Residuals(NamedTuple):
@@ -40,16 +42,39 @@ class Rows:
     bounds: np.ndarray | None  # each row costs at most this, and has weight 0 if it would cost more
     weights: np.ndarray | None = None  # fixed factors of the cost, in place of the bounds
     origin: np.ndarray | None = None  # the number that each row had before others were left out
+    one_sided: bool = False  # whether residuals are 0 up to a limit, like the penalties of inequalities
 
     @property
     def widths(self) -> list[int]:
         """The number of columns that each variable of a row has in the Jacobian."""
         return [M.dof for M in self.manifolds]
 
+    @property
+    def height(self) -> int:
+        """The length of each row's residual."""
+        return self.kernels.linearized.graph.outputs[0].size
+
+    @property
+    def runs_python(self) -> bool:
+        """Whether the residual has a step in Python, such as a user's primitive, which no other thread may run."""
+        return bool(self.kernels.square.program.steps)
+
     # Evaluating
 
     def squares(self, values: Values) -> np.ndarray:
-        """The squared norms of the whitened residuals."""
+        """The squared norms of the whitened residuals. Many rows go in runs, since their variables are gathered."""
+        if self.count <= 4 * SQUARES or self.runs_python:
+            return self._squares(values)
+        squares = np.empty(self.count)
+
+        def fill(first: int) -> None:
+            part = slice(first, first + SQUARES)
+            squares[part] = self.picked(part)._squares(values)
+
+        threads.each(fill, range(0, self.count, SQUARES))
+        return squares
+
+    def _squares(self, values: Values) -> np.ndarray:
         try:
             return self.kernels.square.call(*self._arguments(values)).reshape(self.count)
         except InputError as error:  # from a step of the residual's own, such as a look-up
@@ -91,7 +116,7 @@ class Rows:
             return
         for first in range(0, self.count, length):
             part = slice(first, first + length)
-            yield part, self._picked(part, min(length, self.count - first))
+            yield part, self.picked(part)
 
     def chosen(self, mask: np.ndarray) -> Rows:
         """Only the rows of this mask."""
@@ -99,21 +124,23 @@ class Rows:
 
     def at(self, rows: np.ndarray) -> Rows:
         """Only the rows with these numbers."""
-        return replace(self._picked(rows, len(rows)), origin=rows if self.origin is None else self.origin[rows])
+        return replace(self.picked(rows), origin=rows if self.origin is None else self.origin[rows])
 
     def renumbered(self, kept: dict[type[Manifold], np.ndarray]) -> Rows:
         """The same rows in a space that has only the variables at the `kept` places, which are in rising order."""
         pairs = zip(self.manifolds, self.places, strict=True)
         return replace(self, places=[np.asarray(kept[M].searchsorted(places)) for M, places in pairs])
 
-    def _picked(self, rows: np.ndarray | slice, count: int) -> Rows:
+    def picked(self, rows: np.ndarray | slice) -> Rows:
+        """Some rows, to be evaluated. Their labels are not kept."""
+
         def pick(array: np.ndarray, item_shape: Shape) -> np.ndarray:
             return array if array.shape == item_shape else array[rows]
 
         data_shapes = self.kernels.square.shapes[len(self.places) :]
         return replace(
             self,
-            count=count,
+            count=len(range(self.count)[rows]) if isinstance(rows, slice) else len(rows),
             places=[pick(places, ()) for places in self.places],
             data=list(map(pick, self.data, data_shapes)),
             bounds=None if self.bounds is None else self.bounds[rows],

@@ -51,7 +51,11 @@ class System:
         self.constraints = constraints  # they are not among the rows
         self._like: Structure | None = None if like is None else vars(like).get("structure")
 
-    @lazy
+    @property
+    def jacobian_size(self) -> int:
+        """How many numbers the Jacobians of all rows hold."""
+        return sum(rows.count * rows.height * sum(rows.widths) for rows in self.rows)
+
     def pattern(self) -> Pattern:
         """Which blocks of H meet. This plans no factor."""
         return Pattern(self.space.sizes, [self.cliques(rows) for rows in self.rows])

@@ -28,7 +28,7 @@ def minimum_degree(graph: Lists, last: np.ndarray | None = None) -> np.ndarray:
     if last is not None:
         satellite &= ~last
     if satellite.any():
-        graph = _without(satellite, graph)
+        graph = without(satellite, graph)
     hub = np.diff(graph.start) > HUB * math.sqrt(n)
 
     set_aside = satellite | hub if last is None else satellite | hub | last
@@ -51,7 +51,7 @@ def _find_satellites(n: int, graph: Lists, satellite: Pointer) -> None:
         satellite[i] = p == start[i + 1] and least > 0
 
 
-def _without(satellite: np.ndarray, graph: Lists) -> Lists:
+def without(satellite: np.ndarray, graph: Lists) -> Lists:
     """The graph that eliminating the satellites leaves. A first pass only counts."""
     n = len(satellite)
     start = np.zeros_like(graph.start)
