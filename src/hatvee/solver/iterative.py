@@ -43,7 +43,7 @@ class _Solution(NamedTuple):
 class IterativeSolver:
     """A `LinearSolver` that never forms H.
 
-    A large J is kept in float32. That changes H about as much as forming it in float64 would, and the gradient is exact.
+    A large J is kept in float32. That changes H about as much as forming it would, and the gradient is exact.
     """
 
     def __init__(self, system: System, satellites: Satellites, tolerance: float):
@@ -148,30 +148,30 @@ class IterativeSolver:
         schur = self._schur
         b, decrease_of_satellites = schur.reduce(force)
         iteration = ConjugateGradients(schur.multiply, self._factor.solve if self._factored else schur.precondition, b)
+        softest = SOFTEST / SPRING if self._factored else SOFTEST  # relative to the preconditioner
+        x = iteration.x.copy()
+        certain = False
         for count in range(1, MOST_ITERATIONS + 1):
             if self._factor_has_become_cheaper():
                 self._eliminate()
                 return self._solve(force)
             before = iteration.decrease
-            advanced = iteration.advance()
             self._products += 1
-            decrease = decrease_of_satellites + iteration.decrease
-            has_slowed = (
-                count * (iteration.decrease - before) <= ROUGH * decrease or iteration.error <= EXACT * decrease
-            )
-            if not advanced or (has_slowed and self._is_certain(iteration, decrease)):
+            if not iteration.advance() or iteration.length * softest > 1:
+                # Only free directions are left. The descent probes those, if `free_direction` can find them.
+                certain = self._factored or self._is_certain(decrease_of_satellites + before, iteration.error / softest)
                 break
-        return _Solution(schur.expand(iteration.x, force), self._is_certain(iteration, decrease))
+            x = iteration.x.copy()
+            decrease = decrease_of_satellites + iteration.decrease
+            certain = self._is_certain(decrease, iteration.error / softest)
+            has_slowed = count * (iteration.decrease - before) <= ROUGH * decrease
+            if certain and (has_slowed or iteration.error <= EXACT * decrease):
+                break
+        return _Solution(schur.expand(x, force), certain)
 
-    def _is_certain(self, iteration: ConjugateGradients, decrease: float) -> bool:
-        """Whether no verdict can rest on this decrease, or else no greater one is left to find.
-
-        What is left is at most the iteration's error over the least stiffness, relative to the preconditioner.
-        """
-        if self._damped or decrease > self._negligible:
-            return True
-        softest = SOFTEST / SPRING if self._factored else SOFTEST
-        return iteration.error <= softest * self._negligible
+    def _is_certain(self, decrease: float, most_left: float) -> bool:
+        """Whether no verdict can rest on this decrease, or else what is left to find does not matter."""
+        return self._damped or decrease > self._negligible or most_left <= self._negligible
 
     @lazy
     def _negligible(self) -> float:
