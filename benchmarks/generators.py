@@ -1,11 +1,15 @@
 """Write SymForce's and wrenfold's headers for the SE3 edge error into a folder. It runs in their own environment.
 
-Both take hatvee's layouts. Neither has a guard at angle 0, which would only slow it down.
+Both get the same formula, in hatvee's layouts. It is shorter than one from their own geometry classes: Log needs no
+sine, and has no guard at angle 0. A pose is the triple (t, v, w), where v and w make the quaternion.
 """
 
+import logging
+import re
 import sys
-import warnings
 from pathlib import Path
+
+import numpy as np
 
 WRENFOLD = """
 #include <cmath>
@@ -15,56 +19,81 @@ template <int rows> using Shape = wf::constant_value_pack<rows, 1>;
 """
 
 
+def dot(a, b):
+    return sum(x * y for x, y in zip(a, b, strict=True))
+
+
+def cross(a, b):
+    return np.array([a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0]])
+
+
+def matrix(v, w):
+    x, y, z = v
+    return np.array(
+        [
+            [1 - 2 * (y * y + z * z), 2 * (x * y - z * w), 2 * (x * z + y * w)],
+            [2 * (x * y + z * w), 1 - 2 * (x * x + z * z), 2 * (y * z - x * w)],
+            [2 * (x * z - y * w), 2 * (y * z + x * w), 1 - 2 * (x * x + y * y)],
+        ]
+    )
+
+
+def between(X, Y):
+    (t, v, w), (s, u, a) = X, Y
+    return matrix(-v, w) @ (s - t), u * w - v * a - cross(v, u), w * a + dot(v, u)
+
+
+def log(X, sym):
+    t, v, w = X
+    sine = sym.sqrt(dot(v, v))
+    half = sym.atan(sine / w)
+    theta = v * (2 * half / sine)
+    c = (1 - half * w / sine) / dot(v, v)
+    return np.concatenate([t - cross(theta, t) / 2 + cross(v, cross(v, t)) * c, theta])
+
+
+def moves(X):
+    """How the `params` change with each number of a tangent vector on the right."""
+    _, v, w = X
+    units = np.eye(3, dtype=int).astype(object)
+    shifts = [[*column, 0, 0, 0, 0] for column in matrix(v, w).T]
+    return shifts + [[0, 0, 0, *((e * w + cross(v, e)) / 2), -dot(v, e) / 2] for e in units]
+
+
+def edge_outputs(a, b, z, sym):
+    """The error, and both Jacobians by rows."""
+    A, B, Z = ((np.array(x[:3]), np.array(x[3:6]), x[6]) for x in (a, b, z))
+    error = log(between(Z, between(A, B)), sym)
+    outputs = {"value": list(error)}
+    for name, params, pose in ("J_a", a, A), ("J_b", b, B):
+        outputs[name] = [dot([e.diff(x) for x in params], move) for e in error for move in moves(pose)]
+    return outputs
+
+
 def with_symforce(folder):
     import symforce
 
     symforce.set_epsilon_to_zero()
-    warnings.simplefilter("ignore")  # that epsilon is zero
+    logging.disable(logging.WARNING)  # that epsilon is zero
     import symforce.symbolic as sf
     from symforce.codegen import Codegen, CppConfig
-    from symforce.geo.unsupported.pose3_se3 import Pose3_SE3
     from symforce.values import Values
 
-    order = [3, 4, 5, 0, 1, 2]  # SymForce has the rotation first
-    inputs = Values(**{name: sf.V7.symbolic(name) for name in "abz"})
-    a, b, z = (Pose3_SE3(sf.Rot3.from_storage(x[3:, 0].to_flat_list()), x[:3, 0]) for x in inputs.values())
-    error = sf.V6(z.local_coordinates(a.between(b)))
-    outputs = Values(value=sf.V6([error[i] for i in order]))
-    for name, pose in {"J_a": a, "J_b": b}.items():
-        J = error.jacobian(sf.V7(pose.to_storage())) * pose.storage_D_tangent()
-        outputs[name] = sf.Matrix([J[i, j] for i in order for j in order])
-    made = Codegen(inputs, outputs, CppConfig(), name="edge").generate_function(folder / "symforce")
-    return made.generated_files[0].read_text()
+    inputs = {name: sf.V7.symbolic(name) for name in "abz"}
+    outputs = edge_outputs(*(x.to_flat_list() for x in inputs.values()), sf)
+    outputs = {name: sf.Matrix(numbers) for name, numbers in outputs.items()}
+    made = Codegen(Values(**inputs), Values(**outputs), CppConfig(), name="edge").generate_function(folder / "symforce")
+    source = made.generated_files[0].read_text()
+    return re.sub(r"std::pow\((\w+), Scalar\(-2\)\)", r"(1 / (\1 * \1))", source)  # spare it a slow call
 
 
 def with_wrenfold():
-    from wrenfold import code_generation, sym, type_annotations
-    from wrenfold.geometry import Quaternion
+    from wrenfold import code_generation, sym
+    from wrenfold.type_annotations import Vector7
 
-    def pose(params):
-        return Quaternion.from_xyzw(params[3:]), params[:3]
-
-    def between(X, Y):
-        back = X[0].conjugate()
-        return back * Y[0], back.to_rotation_matrix() * (Y[1] - X[1])
-
-    def log(rotation, t):
-        x, y, z = theta = rotation.to_rotation_vector(epsilon=None)
-        K = sym.matrix([[0, -z, y], [z, 0, -x], [-y, x, 0]])
-        angle = sym.sqrt(x * x + y * y + z * z)
-        c = (1 - angle * sym.cos(angle / 2) / (2 * sym.sin(angle / 2))) / (x * x + y * y + z * z)
-        return sym.vstack([t - K * t / 2 + c * (K * (K * t)), theta])
-
-    def jacobian(error, params):
-        rotation, t = pose(params)
-        in_translation = sym.jacobian(error, t) * rotation.to_rotation_matrix()
-        in_rotation = sym.jacobian(error, rotation.to_vector_wxyz()) * rotation.right_retract_derivative()
-        return sym.hstack([in_translation, in_rotation]).reshape(36, 1)
-
-    def edge(a: type_annotations.Vector7, b: type_annotations.Vector7, z: type_annotations.Vector7):
-        error = log(*between(pose(z), between(pose(a), pose(b))))
-        outputs = {"value": error, "J_a": jacobian(error, a), "J_b": jacobian(error, b)}
-        return [code_generation.OutputArg(value, name) for name, value in outputs.items()]
+    def edge(a: Vector7, b: Vector7, z: Vector7):
+        outputs = edge_outputs(list(a), list(b), list(z), sym)
+        return [code_generation.OutputArg(sym.vector(*numbers), name) for name, numbers in outputs.items()]
 
     return WRENFOLD + code_generation.generate_function(edge, code_generation.CppGenerator())
 
