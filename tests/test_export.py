@@ -203,9 +203,9 @@ def test_names_stay_identifiers(build):
     exec(f"def f({', '.join(names)}): return np.sin({' + '.join(names)}) ** 2", namespace)
     f = namespace["f"]
     args = tuple(np.linspace(0, 1, len(names)))
-    source = hv.export_c(f, *args, wrt=(0, 0, 7))
-    assert "*X," in source and "*theta," in source
-    assert_agrees(build(source, LANGUAGES), args, hv.value_and_jacobian(f, (0, 0, 7))(*args))
+    source = hv.export_c(f, *args, wrt=(0, 0, 7, -2))
+    assert "*X," in source and "*theta," in source and "*J_X" in source
+    assert_agrees(build(source, LANGUAGES), args, hv.value_and_jacobian(f, (0, 0, 7, -2))(*args))
 
 
 @needs_compiler
@@ -223,7 +223,7 @@ def test_no_name_leaves_the_comment(build):
 
 
 @pytest.mark.parametrize(
-    "name", ["", "2d", "my edge", "class", "exp", "y1", "main", "INFINITY", "f(); //", "_X", "é", 3]
+    "name", ["", "2d", "my edge", "class", "exp", "y1", "conj", "main", "INFINITY", "f(); //", "_X", "é", 3]
 )
 def test_a_name_that_c_cannot_take_is_refused(name):
     with pytest.raises(hv.InputError, match="identifier"):

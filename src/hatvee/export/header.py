@@ -18,7 +18,7 @@ from hatvee.calculus.parameters import parameters
 from hatvee.calculus.recording import name_of
 from hatvee.errors import InputError
 from hatvee.export.lines import line_of
-from hatvee.export.names import Names, identifier, is_identifier
+from hatvee.export.names import Names, function_identifier
 from hatvee.export.pointers import Pointer, jacobian_contents, named_arrays, tangent_contents
 from hatvee.expr.scalars import Line, Scalar
 from hatvee.groups import Side
@@ -134,11 +134,11 @@ def _real(dtype: DTypeLike) -> Real:
 
 def _function_name(function: Callable[..., Any], name: str | None) -> str:
     if name is None:
-        return identifier(name_of(function).replace("<lambda>", "formula"))
-    if not isinstance(name, str) or not is_identifier(name):
+        return function_identifier(name_of(function).replace("<lambda>", "formula"))
+    if not isinstance(name, str) or function_identifier(name) != name:
         raise InputError(
-            f"the name is {name!r:.80}; it must be an identifier that C, C++ and math.h leave free, "
-            f"such as {identifier(str(name))!r:.80}"
+            f"the name is {name!r:.80}; it must be an identifier that C, C++ and their libraries leave free, "
+            f"such as {function_identifier(str(name))!r:.80}"
         )
     return name
 

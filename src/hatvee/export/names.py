@@ -40,11 +40,17 @@ _RESERVED = re.compile(
             rf"({'|'.join(_MATH.split())})(_mag)?(_num)?(f|l|f\d+x?)?(_r)?",
             r"f(32|64)x?(add|sub|mul|div|fma|sqrt)f\d+x?",
             r"\w{3,}_t",  # types, such as size_t
-            r"[A-Z][A-Z0-9_]*[A-Z][0-9_]*[0-9]|[A-Z][A-Z0-9_]*[A-Z]",  # macros are written in capitals,
-            r"M_[A-Z0-9_]+(f|l|f\d+x?)",  # but for M_PIf and its like
+            r"[A-Z]{2}([A-Z0-9_]*[A-Z0-9])?",  # macros, such as NAN and FP_ZERO
+            r"M_[A-Z0-9_]*[A-Z0-9](f|l|f\d+x?)?",  # constants, such as M_PI and M_PIf
         ]
     )
 )
+
+# A parameter may hide one of these functions and types of the C library, but a function would clash with it.
+_LIBRARY = """
+    abort alloca atof atoi calloc carg cimag clock conj creal div exit free index labs malloc memcpy memset printf puts
+    qsort rand random read realloc remove rename select signal sleep system time uint ulong ushort write
+"""
 
 
 def identifier(name: str) -> str:
@@ -56,8 +62,12 @@ def identifier(name: str) -> str:
     return text + "_" if _RESERVED.fullmatch(text) else text
 
 
-def is_identifier(name: str) -> bool:
-    return name in (identifier(name), identifier(name).removesuffix("_") + "_")
+def function_identifier(name: str) -> str:
+    """Likewise, for the name of a function. An underscore at its end stays."""
+    text = identifier(name)
+    if text in _LIBRARY.split() or name == text + "_":
+        return text + "_"
+    return text
 
 
 def _spelled(character: str) -> str:
