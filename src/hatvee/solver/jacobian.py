@@ -25,13 +25,11 @@ class Section(NamedTuple):
 
 def section(system: System, point: Point, direction: np.ndarray) -> Section:
     """This keeps the weak terms that rounding erases from H."""
-    padded = np.append(direction, 0.0)  # for wholly fixed variables
     clear_slope = 0.0
     curvature = 0.0
     for rows in _weighted_rows(system, point):
-        terms = rows.J * padded[rows.coordinates][:, None]
-        change = terms.sum(axis=-1)
-        clear = abs(change) > CLEAR * abs(terms).sum(axis=-1)
+        change = rows.times(direction[:, None])[:, :, 0]
+        clear = abs(change) > CLEAR * rows.size_of_terms(direction[:, None])[:, :, 0]
         clear_slope -= dot(rows.r, change * clear)
         curvature += dot(change, change)
     return Section(clear_slope, curvature)

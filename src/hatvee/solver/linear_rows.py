@@ -3,16 +3,39 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from hatvee.errors import InputError
 from hatvee.lazy import lazy
+from hatvee.native.kernels import Pointer, kernel
+from hatvee.native.kernels.basics import at
+from hatvee.native.kernels.product import add_product, padded
+from hatvee.native.kernels.sizes import length
 from hatvee.solver.space import Space
+
+
+class _Jacobian(NamedTuple):
+    """That of some `LinearRows`, as a kernel takes it."""
+
+    row_count: int
+    height: int
+    J: Pointer
+    arity: int
+    slots: Pointer  # where each variable's columns begin
+    blocks: Pointer
+    origin: Pointer  # of each block in a step
 
 
 @dataclass(frozen=True, eq=False)
 class LinearRows:
-    """N whitened rows of one form. The columns of J are the tangents of a row's variables, end to end."""
+    """N whitened rows of one form. The columns of J are the tangents of a row's variables, end to end.
+
+    Those of wholly fixed variables play no part in a product, and need not be finite.
+    """
 
     r: np.ndarray  # (N, m)
     J: np.ndarray  # (N, m, D)
@@ -28,16 +51,19 @@ class LinearRows:
 
     def times(self, X: np.ndarray) -> np.ndarray:
         """J X without the weights, (N, m, k), for k steps X of shape (size, k)."""
-        padded = np.concatenate([X, np.zeros((1, X.shape[1]))])
-        return self._finite_J @ padded.take(self.coordinates, axis=0)
+        product = np.zeros((*self.J.shape[:2], X.shape[1]))
+        _add_product(self._jacobian, X.shape[1], False, _padded(X, len(self.space.fixed)), product)
+        return product
 
     def transpose_times(self, V: np.ndarray) -> np.ndarray:
         """JᵀV without the weights, (size, k), for V of shape (N, m, k)."""
-        size = len(self.space.fixed)
-        k = V.shape[-1]
-        entries = k * self.coordinates[:, :, None] + np.arange(k)
-        products = self._finite_J.swapaxes(1, 2) @ V
-        return np.bincount(entries.ravel(), products.ravel(), (size + 1) * k).reshape(size + 1, k)[:size]
+        product = np.zeros((len(self.space.fixed), V.shape[-1]))
+        _add_product(self._jacobian, V.shape[-1], True, _padded(V, *self.J.shape[:2]), product)
+        return product
+
+    def size_of_terms(self, X: np.ndarray) -> np.ndarray:
+        """|J| |X|, against which the errors of J X are measured."""
+        return replace(self, J=abs(self.J)).times(abs(X))
 
     def picked(self, rows: slice | np.ndarray) -> LinearRows:
         """Some of the rows."""
@@ -45,19 +71,51 @@ class LinearRows:
         return replace(self, r=self.r[rows], J=self.J[rows], weights=weights, cliques=self.cliques[rows])
 
     def weighted(self) -> LinearRows:
-        """The rows times the roots of their weights, so that H = JᵀJ. Wholly fixed variables get zero columns."""
+        """The rows times the roots of their weights, so that H = JᵀJ."""
         if self.weights is None:
-            return replace(self, J=self._without_fixed())
+            return self
         root = np.sqrt(np.maximum(self.weights, 0.0))[:, None]
-        return replace(self, r=root * self.r, J=root[:, None] * self._without_fixed(), weights=None)
+        with np.errstate(invalid="ignore"):  # in the columns of wholly fixed variables
+            return replace(self, r=root * self.r, J=root[:, None] * self.J, weights=None)
 
     @lazy
-    def _finite_J(self) -> np.ndarray:
-        """J for products, in which the columns of wholly fixed variables play no part. Those need not be finite."""
-        rows = np.flatnonzero(self.cliques < 0) // len(self.widths)
-        return self.J if np.isfinite(self.J[rows]).all() else self._without_fixed()
+    def _jacobian(self) -> _Jacobian:
+        return _Jacobian(
+            row_count=len(self.J),
+            height=self.J.shape[1],
+            J=np.ascontiguousarray(self.J, np.float64),
+            arity=len(self.widths),
+            slots=np.array([0, *accumulate(self.widths)]),
+            blocks=np.ascontiguousarray(self.cliques, np.int64),
+            origin=self.space.offsets,
+        )
 
-    def _without_fixed(self) -> np.ndarray:
-        """J with zeros in the columns of wholly fixed variables."""
-        moving = self.cliques >= 0
-        return self.J if moving.all() else np.where(moving.repeat(self.widths, axis=1)[:, None], self.J, 0.0)
+
+def _padded(columns: ArrayLike, *shape: int) -> np.ndarray:
+    """The kernel checks nothing, so the leading axes are checked here."""
+    columns = np.asarray(columns, np.float64)
+    if columns.shape[:-1] != shape:
+        raise InputError(
+            f"the columns have shape {columns.shape}; for this product it must be {shape} and one more axis"
+        )
+    return padded(columns)
+
+
+@kernel
+def _add_product(rows: _Jacobian, k: int, transposed: bool, x: Pointer, y: Pointer) -> None:
+    """y += J x, or y += Jᵀx, for k columns."""
+    m = rows.height
+    D = rows.slots[rows.arity]
+    for n in range(rows.row_count):
+        for slot in range(rows.arity):
+            block = rows.blocks[n * rows.arity + slot]
+            if block < 0:
+                continue
+            J = at(rows.J, n * m * D + rows.slots[slot])
+            width = length(rows.slots, slot)
+            in_step = k * rows.origin[block]
+            in_residuals = k * n * m
+            if transposed:
+                add_product(k, width, m, 1.0, at(x, in_residuals), k, J, D, 1, at(y, in_step), k)
+            else:
+                add_product(k, m, width, 1.0, at(x, in_step), k, J, 1, D, at(y, in_residuals), k)

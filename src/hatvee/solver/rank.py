@@ -10,7 +10,6 @@ J also shows where the factor of H is wrong, as along a very long chain. Then th
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -132,7 +131,7 @@ def _motion_from_errors(
     """How far each coordinate would move along with `motion`, if only the errors of J drove it."""
     gradient = np.zeros(motion.shape)
     for rows in groups:
-        size = _size_of_terms(rows, motion)
+        size = rows.size_of_terms(motion)
         gradient += rows.transpose_times(JACOBIAN_ERROR * size * rng.standard_normal(size.shape))
     gradient *= 1 + JACOBIAN_ERROR * rng.standard_normal(gradient.shape)  # the rounding of the sums themselves
     return abs(factor.solve(gradient)).max(axis=1)
@@ -143,13 +142,8 @@ def _is_held(groups: Sequence[LinearRows], motion: np.ndarray, diagonal: np.ndar
     stiffness = 0.0
     for rows in groups:
         change = rows.times(motion)
-        stiffness += np.sum(change**2, where=abs(change) > CLEAR * _size_of_terms(rows, motion))
+        stiffness += np.sum(change**2, where=abs(change) > CLEAR * rows.size_of_terms(motion))
     return bool(stiffness > HELD * np.sum(diagonal[:, None] * motion**2))
-
-
-def _size_of_terms(rows: LinearRows, motion: np.ndarray) -> np.ndarray:
-    """|J| |v|, against which the errors of J v are measured."""
-    return replace(rows, J=abs(rows.J)).times(abs(motion))
 
 
 def _names(variables: dict[Declaration, np.ndarray]) -> str:

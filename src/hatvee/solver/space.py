@@ -93,6 +93,11 @@ class Space:
         """Where the tangents of each row of blocks lie in a step, (N, D). Those of block -1 lie just past its end."""
         return self._unjoined.coordinates(cliques, np.cumsum([0, *widths]))
 
+    @property
+    def offsets(self) -> np.ndarray:
+        """Where each block begins in a step."""
+        return self._unjoined.offsets
+
     def variables_in(self, chosen: np.ndarray) -> dict[Declaration, np.ndarray]:
         """The positions of the variables whose blocks are in this mask, for each declaration that has any."""
         chosen = np.append(chosen, False)  # for block -1
