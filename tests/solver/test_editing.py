@@ -165,6 +165,29 @@ def test_a_linearization_gives_the_gauss_newton_step(rng):
     np.testing.assert_allclose(rows.times(step), J @ step, atol=1e-9)
 
 
+@pytest.mark.parametrize("k", [0, 1, 5, 37])
+def test_products_with_rows_of_mixed_sizes_leave_out_what_is_fixed(rng, k):
+    problem = hv.Problem()
+    poses = problem.variable(SE2.random(4, rng))
+    points = problem.variable([[0.0, 0.0], [1.0, 2.0], [3.0, 4.0]])
+    term = problem.add(lambda X, p: X.apply(np.sqrt(p)), poses[[0, 1, 2, 3, 3]], points[[0, 1, 2, 0, 1]])
+    problem.fix(points[0])  # where the root's slope is infinite
+    linearization = problem.linearize()
+    rows, size = linearization.rows(term), linearization.size
+    assert not np.isfinite(rows.J).all()
+
+    J = np.zeros((5, 2, size + 1))
+    np.put_along_axis(J, rows.coordinates[:, None].repeat(2, axis=1), rows.J, axis=2)
+    J = J[:, :, :size]
+    X, V = rng.normal(size=(size, k)), rng.normal(size=(5, 2, k))
+    np.testing.assert_allclose(rows.times(X), J @ X, atol=1e-12, equal_nan=False)
+    np.testing.assert_allclose(rows.transpose_times(V), np.einsum("nis,nik->sk", J, V), atol=1e-12, equal_nan=False)
+    with pytest.raises(hv.InputError, match="the columns have shape"):
+        rows.times(X[1:])
+    with pytest.raises(hv.InputError, match="the columns have shape"):
+        rows.transpose_times(V[1:])
+
+
 def test_the_cost_and_rows_of_a_problem_need_no_room_for_its_factor(rng, monkeypatch):
     problem = hv.Problem()
     x = problem.variable(np.arange(3000.0), scalar=True)
