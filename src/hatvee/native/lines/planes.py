@@ -14,14 +14,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hatvee.expr.graph import ordered
+from hatvee.expr import CONDITIONS
+from hatvee.expr.graph import arguments, ordered
 from hatvee.expr.scalars import Line, Scalar
 from hatvee.native import ir, machine
 from hatvee.native.kernels.simd import LANES
+from hatvee.native.lines.branches import SLOW
 from hatvee.native.lines.lanes import LaneFunction
 from hatvee.native.lines.writing import ATTRIBUTES, LineFunction
 
 _FLOAT64 = np.dtype(np.float64)
+_RUN = 32  # rows whose early values are computed at once
+_MOST_EARLY = 12  # such values of a row
 
 
 class Code(NamedTuple):
@@ -46,9 +50,7 @@ def compile_update(line: Line, inputs: Sequence[int], output: int, row_size: int
     code = _Update(line, inputs, output, row_size)
     if row_size:
         code.compute_ahead()
-        with code.counting(code.arguments[0]) as row:
-            code.row = code.offset(code.arguments[2], row * row_size, code.vector)
-            code.store_output()
+        code.loop_over_rows()
     else:
         code.store_output()
     code.finish(0)
@@ -102,7 +104,8 @@ def _transpose(code: LaneFunction, items: list[ir.Value], size: int, target: ir.
 class _Update(LineFunction):
     def __init__(self, line: Line, inputs: Sequence[int], output: int, row_size: int):
         super().__init__("update", [ir.INT, ir.POINTER, ir.POINTER], line, _FLOAT64, LANES)
-        self.row = self.arguments[2]
+        self._row = self.arguments[2]
+        self._row_size = row_size
         self._state = self.arguments[1]
         self._inputs = inputs
         self._results = dict(enumerate(line.outputs[0], output))  # by plane
@@ -111,7 +114,7 @@ class _Update(LineFunction):
 
     def load_input(self, number: int, position: int) -> ir.Value:
         if number == len(self._inputs):
-            return self.load(self.vector, self.offset(self.row, position, self.vector))
+            return self.load(self.vector, self.offset(self._row, position, self.vector))
         return self.load(self.vector, self._plane(self._inputs[number] + position))
 
     def compute_ahead(self) -> None:
@@ -123,6 +126,41 @@ class _Update(LineFunction):
             elif value.args and same.issuperset(self.needs(value)):
                 same.add(value)
                 self.compute(value)
+
+    def loop_over_rows(self) -> None:
+        """A row that waits for a slow operation fills the processor's window, so that the next row cannot start.
+
+        So the work up to those operations is done first for a run of rows, in a loop that is short enough to overlap.
+        """
+        count, _, rows = self.arguments
+        early = self._early_values()
+        kept = self.allocate(self.vector, _RUN * len(early))
+
+        def enter(row: ir.Value, turn: ir.Value) -> list[ir.Value]:
+            """Go to a row, and give the places of its early values."""
+            self._row = self.offset(rows, row * self._row_size, self.vector)
+            return [self.offset(kept, turn * len(early) + k, self.vector) for k in range(len(early))]
+
+        with self.counting(count, _RUN) as first:
+            length = self.intrinsic("smin", count - first, _RUN)
+            if early:
+                with self.forgetting(), self.counting(length) as turn:
+                    for value, place in zip(early, enter(first + turn, turn), strict=True):
+                        self.store(self.compute(value), place)
+            with self.counting(length) as turn:
+                for value, place in zip(early, enter(first + turn, turn), strict=True):
+                    self.assume(value, self.load(self.vector, place))
+                self.store_output()
+
+    def _early_values(self) -> list[Scalar]:
+        """What the rest of a row's work needs of its slow operations and of those before them, if that is little."""
+        work = [value for value in ordered(self._results.values(), set(self._seen), self.needs) if arguments(value)]
+        front = set(ordered([value for value in work if value.op in SLOW], set(self._seen), self.needs))
+        back = [value for value in work if value not in front]
+        needed = {arg for value in back for arg in self.needs(value)}
+        early = [value for value in work if value in front and value in needed]
+        is_worthwhile = len(early) <= _MOST_EARLY < len(back) / 4
+        return early if is_worthwhile and not any(value.op in CONDITIONS for value in early) else []
 
     def store_output(self) -> None:
         for plane, result in self._results.items():

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -39,6 +40,18 @@ class LineFunction(LaneFunction, ABC):
             else:
                 self._write(value)
         return self._vectors[result]
+
+    def assume(self, value: Scalar, vector: ir.Value) -> None:
+        """From here on, this vector stands for the value."""
+        self._vectors[value] = vector
+        self._seen.add(value)
+
+    @contextmanager
+    def forgetting(self) -> Iterator[None]:
+        """What is computed within is computed anew if it is needed afterwards, as it must be after a loop."""
+        before = self._written.copy(), self._vectors.copy(), self._seen.copy()
+        yield
+        self._written, self._vectors, self._seen = before
 
     def needs(self, value: Scalar | float) -> Iterable[Scalar | float]:
         """What must be computed first. The operations of a branch are all written at once."""
