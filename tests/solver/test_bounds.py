@@ -1,6 +1,7 @@
 """Bounds on vectors and numbers."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -22,28 +23,56 @@ def offset(x, z: hv.Scalar):
     return x - z
 
 
-def bounded_fit(A, b, lower, upper, start=None, **options):
-    problem = hv.Problem()
-    x = problem.variable(np.zeros(A.shape[1]) if start is None else start, lower=lower, upper=upper)
-    problem.add(linear, x, A, b, **options)
-    return problem, x
-
-
+@pytest.mark.parametrize("n", [4, 15])  # in the lanes, and in the general loop
 @pytest.mark.parametrize("condition", [1, 1e2, 1e5])
-def test_linear_fits_agree_with_bounded_variable_least_squares(rng, condition):
+def test_linear_fits_agree_with_bounded_variable_least_squares(rng, condition, n):
     for _ in range(15):
-        U, _, Vt = np.linalg.svd(rng.normal(size=(20, 6)), full_matrices=False)
-        A = U * np.geomspace(1, 1 / condition, 6) @ Vt
-        b = A @ rng.normal(0, 2, 6) + rng.normal(0, 1 / condition, 20)
-        lower = np.where(rng.random(6) < 0.8, -rng.random(6), -np.inf)
-        upper = np.where(rng.random(6) < 0.5, rng.random(6), np.inf)
-        problem, x = bounded_fit(A, b, lower, upper, rng.normal(size=6))
+        U, _, Vt = np.linalg.svd(rng.normal(size=(30, n)), full_matrices=False)
+        A = U * np.geomspace(1, 1 / condition, n) @ Vt
+        b = A @ rng.normal(0, 2, n) + rng.normal(0, 1 / condition, 30)
+        lower = np.where(rng.random(n) < 0.8, -rng.random(n), -np.inf)
+        upper = np.where(rng.random(n) < 0.5, rng.random(n), np.inf)
+        problem = hv.Problem()
+        x = problem.variable(rng.normal(size=n), lower=lower, upper=upper)
+        problem.add(linear, x, A, b)
         solution = problem.solve()
         expected = lsq_linear(A, b, (lower, upper), method="bvls", tol=1e-15)
         assert solution.converged, solution.reason
         assert solution.cost == pytest.approx(2 * expected.cost, rel=1e-7)
         assert np.array_equal(solution[x] == lower, expected.active_mask < 0)
         assert np.array_equal(solution[x] == upper, expected.active_mask > 0)
+
+
+@pytest.mark.parametrize("n", [4, 15])
+def test_many_bounded_fits_are_solved_at_once(rng, n):
+    A = rng.normal(size=(40, 20, n))
+    b = rng.normal(size=(40, 20))
+    lower = -0.2 * rng.random((40, n))
+    problem = hv.Problem()
+    x = problem.variable(np.zeros((40, n)), lower=lower, upper=0.1)
+    problem.add(linear, x[:, None], A, b)
+    solution = problem.solve()
+    assert solution.outcome(x).converged.all()
+    expected = [lsq_linear(A[k], b[k], (lower[k], 0.1), method="bvls").x for k in range(40)]
+    np.testing.assert_allclose(solution[x], expected, atol=1e-5)
+
+
+def test_active_bounds_have_multipliers_and_no_variance(rng):
+    A = rng.normal(size=(30, 4))
+    b = A @ [2.0, -2.0, 0.1, 0.2] + rng.normal(0, 0.1, 30)
+    problem = hv.Problem()
+    x = problem.variable(np.zeros(4), lower=-1, upper=1)
+    problem.add(linear, x, A, b)
+    solution = problem.solve()
+    assert solution[x][:2].tolist() == [1, -1]
+
+    covariance = np.zeros((4, 4))
+    covariance[2:, 2:] = np.linalg.inv(A[:, 2:].T @ A[:, 2:])
+    gradient = 2 * A.T @ (A @ solution[x] - b)
+    for result in solution, pickle.loads(pickle.dumps(solution)):
+        np.testing.assert_allclose(result.covariance(x), covariance, rtol=1e-10)
+        np.testing.assert_allclose(result.multipliers(x), [*gradient[:2], 0, 0], rtol=1e-10)
+        assert result.violation == 0
 
 
 def test_a_long_string_rests_on_an_obstacle():
@@ -98,6 +127,16 @@ def test_a_maximum_on_a_bound_is_left(lower, upper, expected):
     solution = problem.solve()
     assert solution.converged
     assert solution[x] == pytest.approx(expected)
+
+
+def test_no_trial_in_the_lanes_leaves_the_bounds():
+    """A residual that is far lower outside would draw any trial there that was judged."""
+    problem = hv.Problem()
+    x = problem.variable(np.linspace(0.1, 0.7, 50), scalar=True, lower=0.1, upper=0.7)
+    problem.add(lambda x: np.where((x < 0.1) | (x > 0.7), 0.0, 2 + np.sin(5 * x)), x)
+    solution = problem.solve()
+    assert solution.converged
+    assert set(solution[x].tolist()) == {0.1, 0.7}
 
 
 def test_a_bound_at_which_the_residual_has_no_value_is_not_reached():

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hatvee.solver.bounds import Box, is_blocked
+from hatvee.solver.bounds import Box, Path, caution, is_blocked
 from hatvee.solver.interfaces import LinearModel, LinearSolver, Step
 from hatvee.solver.krylov import dot
 from hatvee.solver.space import Space
@@ -43,6 +43,7 @@ class BoundedSolver:
         model = self._inner.linearize(point)
         if model is not None:
             self._gradient = model.gradient
+            self._diagonal = model.diagonal
             self._room = self._space.room(point.values)
         return model
 
@@ -55,6 +56,8 @@ class BoundedSolver:
         return step if _is_inside(step.delta, self._room) else None
 
     def solve(self, shift: np.ndarray | None, held: np.ndarray) -> Step | None:
+        if shift is not None:
+            shift = shift + caution(self._room, self._gradient, self._diagonal)
         best = _Candidate(np.zeros(len(held)), self._gradient, 0.0)
         blocked = is_blocked(best.delta, *self._room, best.gradient)
         decrease_before_release = 0.0
@@ -79,16 +82,10 @@ class BoundedSolver:
 
     def _search(self, start: _Candidate, direction: np.ndarray, shift: np.ndarray | None) -> _Candidate:
         """A lower point along a direction that leaves the box, with at least one more coordinate on a bound."""
-        ahead = np.where(direction > 0, self._room.upper, self._room.lower)
-        reach = np.where(direction != 0, (ahead - start.delta) / direction, np.inf)  # the length at which each stops
-
-        def at(length: float) -> _Candidate:
-            delta = np.where(reach <= length, ahead, start.delta + length * direction)
-            return self._candidate(self._room.clip(delta), shift)
-
+        path = Path(start.delta, direction, self._room)
         # Up to the first bound, the path is Newton's and surely falls. Beyond that it may.
-        first = at(reach.min())
-        further = (at(length) for length in LENGTHS if length > reach.min())
+        first = self._candidate(path.at(path.first_stop), shift)
+        further = (self._candidate(path.at(length), shift) for length in LENGTHS if length > path.first_stop)
         return next((candidate for candidate in further if candidate.decrease > first.decrease), first)
 
     def _candidate(self, delta: np.ndarray, shift: np.ndarray | None) -> _Candidate:

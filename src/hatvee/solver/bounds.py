@@ -1,6 +1,6 @@
 """Lower and upper limits, of variables and of constraints.
 
-`is_blocked` and `moved` have no branches, so each serves arrays and traced values.
+What a step needs of them has no branches, so it serves arrays and traced values.
 """
 
 from __future__ import annotations
@@ -15,6 +15,8 @@ from hatvee.expr import Shape
 from hatvee.groups import Array
 from hatvee.solver.variables import Kind
 
+LANDING = 0.01  # a distance from a bound, as a fraction of the step that the coordinate would take alone
+
 
 class Box(NamedTuple):
     """Limits of one shape. They are ±∞ where there is none."""
@@ -27,7 +29,7 @@ class Box(NamedTuple):
         return cls(np.full(shape, -np.inf), np.full(shape, np.inf))
 
     def clip(self, x: np.ndarray) -> np.ndarray:
-        return np.clip(x, self.lower, self.upper)
+        return np.minimum(np.maximum(x, self.lower), self.upper)
 
     def picked(self, rows: slice | np.ndarray) -> Box:
         return Box(self.lower[rows], self.upper[rows])
@@ -43,8 +45,33 @@ def is_blocked(x: Array, lower: Array, upper: Array, gradient: Array) -> Array:
 
 def moved(x: Array, delta: Array, lower: Array, upper: Array) -> Array:
     """x + δ within the bounds. A step of the distance to a bound ends exactly on it, however the sum rounds."""
-    inside = np.minimum(np.maximum(x + delta, lower), upper)
+    inside = Box(lower, upper).clip(x + delta)
     return np.where(delta <= lower - x, lower, np.where(delta >= upper - x, upper, inside))
+
+
+def caution(room: Box, gradient: Array, diagonal: Array) -> Array:
+    """What a damped step adds to its shift: Coleman and Li's |g| over the distance to the bound ahead.
+
+    A descent that leaps onto its bounds is more often trapped there. This one slows as it nears them, until
+    it is so near that it may as well land.
+    """
+    distance = np.where(gradient > 0, -room.lower, room.upper)
+    return np.where(distance * diagonal > LANDING * np.abs(gradient), np.abs(gradient) / distance, 0.0)
+
+
+class Path:
+    """The points start + t · direction, where each coordinate stops at the bound that lies ahead of it."""
+
+    def __init__(self, start: Array, direction: Array, box: Box):
+        self._start = start
+        self._direction = direction
+        self._box = box
+        self._ahead = np.where(direction > 0, box.upper, box.lower)
+        self._stops = np.where(direction != 0, (self._ahead - start) / direction, np.inf)
+        self.first_stop = np.min(self._stops)  # the least t at which a coordinate stops
+
+    def at(self, t: Array) -> Array:
+        return np.where(self._stops <= t, self._ahead, self._box.clip(self._start + t * self._direction))
 
 
 def read_bounds(name: str, kind: Kind, batch: Shape, lower: ArrayLike | None, upper: ArrayLike | None) -> Box:

@@ -44,6 +44,7 @@ class LevenbergMarquardt:
         self._solver = choose_linear_solver(system, tolerance)
         if system.space.boxes:
             self._solver = BoundedSolver(self._solver, system.space)
+            self.damping = damping or trust_region.FIRST_DAMPING  # damped steps near a bound with caution
         self._secants = Secants()
         self._settled = False
         self._refusal = ""  # the last that a residual's own code made of a step from this point

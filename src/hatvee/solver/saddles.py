@@ -35,20 +35,45 @@ class Sampler(Protocol):
 
 def may_be_saddle(points: Points, sampler: Sampler, tolerance: float) -> np.ndarray:
     """For each part, whether the cost falls along the direction in which it curves least, or that cannot be told."""
-    cost = abs(points.cost)[:, None]
-    scales = points.sides * probe_scales(points.diagonal, points.magnitudes, cost)
-    unit = np.eye(scales.shape[1])
-    change = sampler.gradients(DIFFERENCE * scales[:, None] * unit) - points.gradient[:, None]
-    hessians = change * (scales / (DIFFERENCE * cost))[:, None] + unit * (scales == 0)[:, None]
-    hessians = (hessians + hessians.swapaxes(1, 2)) / 2
+    return _may_fall(points, sampler, tolerance, *_hessians(points, sampler))
 
+
+def may_be_slope(points: Points, sampler: Sampler, tolerance: float) -> np.ndarray:
+    """The same for parts that have a slope along a direction which H leaves free.
+
+    That is harmless where J loses rank at a minimum. There the true Hessian is definite beyond its own errors, and
+    Newton's step with it gains less than the tolerance.
+    """
+    scales, hessians = _hessians(points, sampler)
+    cost = abs(points.cost)
+    last_digits = stopping.last_digit_costs(points.diagonal, points.magnitudes, scales)
+    error = stopping.BLUR * stopping.rounding_error(cost, np.sum(last_digits, axis=-1)) / (DIFFERENCE * cost)
+    bottom = _is_definite(hessians - error[:, None, None] * np.eye(scales.shape[1]))
+    gradients = (scales * points.gradient / cost[:, None])[bottom, :, None]
+    bottom[bottom] = np.sum(gradients * np.linalg.solve(hessians[bottom], gradients), axis=(1, 2)) <= tolerance
+    return ~bottom | _may_fall(points, sampler, tolerance, scales, hessians)
+
+
+def _may_fall(
+    points: Points, sampler: Sampler, tolerance: float, scales: np.ndarray, hessians: np.ndarray
+) -> np.ndarray:
     suspect = ~np.isfinite(hessians).all(axis=(1, 2))
-    unclear = np.flatnonzero(~suspect & ~_is_definite(hessians - BOWL * unit))
+    unclear = np.flatnonzero(~suspect & ~_is_definite(hessians - BOWL * np.eye(scales.shape[1])))
     if len(unclear):
         directions = scales[unclear] * np.linalg.eigh(hessians[unclear])[1][:, :, 0]
         for signed in directions, -directions:
             suspect[unclear] |= _falls_along(points, sampler, tolerance, unclear, signed)
     return suspect
+
+
+def _hessians(points: Points, sampler: Sampler) -> tuple[np.ndarray, np.ndarray]:
+    """The scale of each coordinate, and in those units half the true Hessian, as a fraction of the cost."""
+    cost = abs(points.cost)[:, None]
+    scales = points.sides * probe_scales(points.diagonal, points.magnitudes, cost)
+    unit = np.eye(scales.shape[1])
+    change = sampler.gradients(DIFFERENCE * scales[:, None] * unit) - points.gradient[:, None]
+    hessians = change * (scales / (DIFFERENCE * cost))[:, None] + unit * (scales == 0)[:, None]
+    return scales, (hessians + hessians.swapaxes(1, 2)) / 2
 
 
 def _falls_along(

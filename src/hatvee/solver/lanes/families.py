@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hatvee.groups import Manifold
+from hatvee.groups.access import formulas_of
 from hatvee.solver.lanes.state import Layout, layout_of
 from hatvee.solver.lanes.sums import RowSums, Wiring
 from hatvee.solver.partition import Members
@@ -126,10 +127,13 @@ def _family(system: System, parts: np.ndarray, wirings: list[list[np.ndarray | i
             slots |= {number: (rows, members, slot) for slot, number in enumerate(variables) if number >= 0}
     holders = [slots[number] for number in range(len(slots))]
     manifolds = tuple([rows.manifolds[slot] for rows, _, slot in holders])
-    if not space.boxes.keys().isdisjoint(manifolds) or any(rows.bounds is not None for rows, _, _ in groups):
+    bounded = frozenset(space.boxes.keys() & manifolds)
+    if any(rows.bounds is not None for rows, _, _ in groups):
+        return None
+    if any(space.retraction(M) is not formulas_of(M).plus_right for M in bounded):  # the lanes would ignore a user's
         return None
 
-    layout = layout_of(manifolds, tuple(map(space.retraction, manifolds)), bool(np.count_nonzero(space.fixed)))
+    layout = layout_of(manifolds, tuple(map(space.retraction, manifolds)), bool(np.count_nonzero(space.fixed)), bounded)
     bundles = []
     for rows, members, variables in groups:
         loss = rows.loss and rows.loss.formula

@@ -10,9 +10,11 @@ import numpy as np
 
 from hatvee.groups import Array
 from hatvee.solver import secants, stopping, trust_region
+from hatvee.solver.bounds import Path, caution
+from hatvee.solver.lanes import faces
 from hatvee.solver.lanes import state as codes
 from hatvee.solver.lanes.factor import Factor
-from hatvee.solver.lanes.state import BEND, FRESH, RUNNING, SECANT, SHORTER, WHOLE, Layout, State
+from hatvee.solver.lanes.state import BEND, FACE, FRESH, RUNNING, SECANT, SHORTER, WHOLE, Layout, State
 from hatvee.solver.line_search import PROBE, SHORT
 from hatvee.solver.probes import is_sloped
 from hatvee.solver.stopping import EPSILON
@@ -21,7 +23,7 @@ from hatvee.solver.stopping import EPSILON
 def judge_smooth(layout: Layout, s: State) -> State:
     fresh = s.phase == FRESH
     gained = _gain(layout, s)
-    status = np.where(fresh, RUNNING, _test_convergence(s, gained))
+    status = np.where(fresh, RUNNING, _test_convergence(s, s.slope, gained))
     going_on = ~fresh & (status == RUNNING)
     slow = secants.is_late(s.slope, s.cost) & secants.has_missed(gained, s.slope)
     smooth = trust_region.is_well_predicted(gained, s.slope) & ~slow
@@ -35,11 +37,19 @@ def propose_smooth(layout: Layout, s: State) -> State:
     factor = Factor(matrix, layout.held(s))
     delta = factor.solve(-s.trial_gradient)
     s = _examine(layout, s, np.diagonal(matrix), delta)
-    s = s._replace(status=np.where(np.any(factor.free), codes.ROUGH, RUNNING), phase=WHOLE)
-    return _cleared(s._replace(slope=-_dot(s.trial_gradient, delta), trial=layout.plus(s.point, delta)))
+    rough = np.any(factor.free)
+    if layout.bounded:
+        rough = rough | (Path(0.0, delta, layout.room(s)).first_stop < 1)
+    s = s._replace(status=np.where(rough, codes.ROUGH, RUNNING), phase=WHOLE)
+    return _cleared(s._replace(slope=-_dot(s.trial_gradient, delta), trial=layout.plus(s.point, delta, s.box)))
 
 
 def judge(layout: Layout, s: State) -> State:
+    judged = _judge_trial(layout, s)
+    return faces.either(s.phase == FACE, s._replace(stepped=False), judged) if layout.bounded else judged
+
+
+def _judge_trial(layout: Layout, s: State) -> State:
     whole = s.phase == WHOLE
     bent = (s.phase == BEND) | (s.phase == SHORTER)
     secant = s.phase == SECANT
@@ -48,7 +58,7 @@ def judge(layout: Layout, s: State) -> State:
     promised = _decrease(s, s.length)
 
     # Only the Gauss-Newton step can end a solve. It is tried once more after all damping has failed.
-    status = _test_convergence(s, gained)
+    status = _test_convergence(s, promised, gained)
     status = np.where((status == RUNNING) & (s.failed == codes.ALL_DAMPING), codes.STANDSTILL, status)
     status = np.where(whole & undamped, status, RUNNING)
     last_step = _takes_last_step(s, status, gained)
@@ -84,18 +94,38 @@ def judge(layout: Layout, s: State) -> State:
         ending=status,
         phase=np.where(to_bend, BEND, np.where(to_shorten, SHORTER, np.where(to_secant, SECANT, WHOLE))),
         length=np.where(to_shorten, s.length / 2, s.length),
-        trial=np.where(to_bend, layout.plus(s.point, PROBE * s.delta), s.trial),  # where the bend is measured
+        trial=np.where(to_bend, layout.plus(s.point, PROBE * s.delta, s.box), s.trial),  # to measure the bend
     )
 
 
 def propose(layout: Layout, s: State) -> State:
-    new = s.phase == WHOLE
     matrix = layout.square(s.matrix)
     diagonal = np.diagonal(matrix)
+    shift = trust_region.damping_shift(s.damping, diagonal, s.cost, layout.magnitudes(s.point))
+    if layout.bounded:
+        shift = shift + np.where(s.damping > 0, caution(layout.room(s), s.gradient, diagonal), 0.0)
+    damped = matrix + np.diag(shift)
+    held = layout.held(s) | (diagonal == 0)
+    if not layout.bounded:
+        factor = Factor(damped, held)
+        delta = factor.without_free_part(factor.solve(-s.gradient))
+        curvature = -_dot(s.gradient, delta) - _dot(shift * delta, delta)
+        return _cleared(_propose_trial(layout, s, factor, delta, curvature))
+
+    s = faces.begin(layout, s)
+    factor = Factor(damped, held | s.blocked)
+    direction = factor.without_free_part(factor.solve(-s.gradient - damped @ s.partial))
+    face = faces.advance(layout, s, damped, direction)
+    s = s._replace(phase=np.where(s.phase == FACE, WHOLE, s.phase))
+    proposed = _propose_trial(layout, s, factor, face.delta, _dot(face.delta, matrix @ face.delta))
+    return _cleared(faces.either(face.unfinished, face.state, proposed))
+
+
+def _propose_trial(layout: Layout, s: State, factor: Factor, delta: Array, curvature: Array) -> State:
+    """The trial that the phase asks for, given the step δ from the point, and its δᵀHδ."""
+    new = s.phase == WHOLE
+    diagonal = np.diagonal(layout.square(s.matrix))
     magnitudes = layout.magnitudes(s.point)
-    shift = trust_region.damping_shift(s.damping, diagonal, s.cost, magnitudes)
-    factor = Factor(matrix + np.diag(shift), layout.held(s) | (diagonal == 0))
-    delta = factor.without_free_part(factor.solve(-s.gradient))
     slope = -_dot(s.gradient, delta)
     bend = np.where(s.phase == BEND, factor.solve(s.force) / PROBE**2, s.bend)
 
@@ -106,15 +136,15 @@ def propose(layout: Layout, s: State) -> State:
         origin_gradient=np.where(new, s.gradient, s.origin_gradient),
         delta=np.where(new, delta, s.delta),
         slope=np.where(new, slope, s.slope),
-        curvature=np.where(new, slope - _dot(shift * delta, delta), s.curvature),
+        curvature=np.where(new, curvature, s.curvature),
         bend=factor.without_free_part(bend),
     )
     length, along_bend = _follow_bend(s, diagonal, magnitudes)
     secant = s.phase == SECANT
     offset = np.where(new, delta, np.where(secant, s.secant, along_bend))
     length = np.where(new, 1.0, np.where(secant, s.length, length))
-    s = s._replace(length=length, offset=offset, trial=layout.plus(s.origin, offset), force=np.zeros(layout.size))
-    return _cleared(s)
+    trial = layout.plus(s.origin, offset, s.box)
+    return s._replace(length=length, offset=offset, trial=trial, force=np.zeros(layout.size))
 
 
 # Judging
@@ -134,10 +164,10 @@ def _decrease(s: State, length: Array) -> Array:
     return length * (2 * s.slope - length * s.curvature)
 
 
-def _test_convergence(s: State, gained: Array) -> Array:
-    """The status after a trial of the Gauss-Newton step, which promises its slope."""
-    status = np.where(stopping.within_rounding(s.slope, gained, s.error), codes.WITHIN_ROUNDING, RUNNING)
-    return np.where(stopping.within_tolerance(s.slope, gained, s.cost, s.tolerance), codes.WITHIN_TOLERANCE, status)
+def _test_convergence(s: State, promised: Array, gained: Array) -> Array:
+    """The status after a trial of the Gauss-Newton step."""
+    status = np.where(stopping.within_rounding(promised, gained, s.error), codes.WITHIN_ROUNDING, RUNNING)
+    return np.where(stopping.within_tolerance(promised, gained, s.cost, s.tolerance), codes.WITHIN_TOLERANCE, status)
 
 
 def _takes_last_step(s: State, status: Array, gained: Array) -> Array:
@@ -189,12 +219,13 @@ def _examine(layout: Layout, s: State, diagonal: Array, delta: Array, factor: Fa
     movable = ~layout.held(s)
     saddle = np.any(movable & stopping.is_soft(diagonal, s.cost))
     blind = np.any(movable & ((diagonal == 0) | stopping.is_idle(diagonal, magnitudes, s.cost)))
+    slope = False
     if factor:
         scale = np.abs(s.cost) + _dot(diagonal * delta, delta)  # the errors of V let the step's own slope leak in
         sloped = is_sloped(factor.V @ s.gradient, (factor.V * factor.V) @ diagonal, scale, s.tolerance)
         saddle = saddle | np.any(factor.free)
-        blind = blind | np.any(factor.free & sloped)
-    doubt = np.where(blind, codes.BLIND, np.where(saddle, codes.SADDLE, codes.NO_DOUBT))
+        slope = np.any(factor.free & sloped)
+    doubt = np.where(blind, codes.BLIND, np.where(slope, codes.SLOPE, np.where(saddle, codes.SADDLE, codes.NO_DOUBT)))
     return s._replace(error=error, doubt=np.where(stopping.is_all_rounding(s.cost, error), codes.NO_DOUBT, doubt))
 
 

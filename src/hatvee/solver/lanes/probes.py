@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from hatvee.solver import saddles, stopping
+from hatvee.solver.bounds import Box, is_blocked
 from hatvee.solver.lanes.driver import Driver
 from hatvee.solver.lanes.state import Layout, State
-from hatvee.solver.probes import BACKSTEPS, is_straight
+from hatvee.solver.probes import BACKSTEPS, DIFFERENCE, is_straight, probe_scales
 
 
 class Neighbourhoods:
@@ -21,6 +22,12 @@ class Neighbourhoods:
         self._tolerance = tolerance
 
     def may_be_saddle(self) -> np.ndarray:
+        return saddles.may_be_saddle(self._points(), self, self._tolerance)
+
+    def may_be_slope(self) -> np.ndarray:
+        return saddles.may_be_slope(self._points(), self, self._tolerance)
+
+    def _points(self) -> saddles.Points:
         layout = self._layout
         state = self._state
         here = self._driver.sum_rows(self._parts, state.point[:, None])
@@ -31,7 +38,12 @@ class Neighbourhoods:
             magnitudes=layout.magnitudes(state.point),
             sides=1.0 - layout.held(state),
         )
-        return saddles.may_be_saddle(points, self, self._tolerance)
+        if layout.bounded:
+            room = layout.room(state)
+            scales = probe_scales(points.diagonal, points.magnitudes, abs(state.cost)[:, None])
+            sides = np.where(room.upper >= DIFFERENCE * scales, points.sides, -points.sides)
+            points = points._replace(sides=sides * ~is_blocked(0.0, *room, points.gradient))
+        return points
 
     def has_slope(self) -> np.ndarray:
         """Whether the cost is straight on some stretch behind the Gauss-Newton step, as before a jump or a kink."""
@@ -52,4 +64,6 @@ class Neighbourhoods:
         return self._sums_after(which, steps).trial_cost
 
     def _sums_after(self, which: np.ndarray | slice, steps: np.ndarray) -> State:
-        return self._driver.sum_rows(self._parts[which], self._layout.plus(self._state.point[which, None], steps))
+        state = self._state
+        box = Box(state.lower[which, None], state.upper[which, None])
+        return self._driver.sum_rows(self._parts[which], self._layout.plus(state.point[which, None], steps, box))

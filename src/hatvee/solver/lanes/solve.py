@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hatvee.solver import stopping
+from hatvee.solver import stopping, trust_region
+from hatvee.solver.bounds import Box
 from hatvee.solver.lanes import state as codes
 from hatvee.solver.lanes.driver import Driver
 from hatvee.solver.lanes.families import Family
@@ -70,6 +71,10 @@ class Lanes:
             records[self._fields.point][params] = self._ledger.values[M].take(own, axis=0).T
             if layout.partly_fixed:
                 records[self._fields.fixed][tangents] = system.space.fixed_mask(M).take(own, axis=0).T
+            if layout.bounded:
+                box = system.space.boxes[M].picked(own) if M in layout.bounded else Box.unlimited((1, M.dof))
+                records[self._fields.lower][tangents] = box.lower.T
+                records[self._fields.upper][tangents] = box.upper.T
         return _Cohort(parts, places, records)
 
     def _run(self, cohort: _Cohort, smooth: bool, iterations: range) -> tuple[_Cohort | None, np.ndarray]:
@@ -121,6 +126,8 @@ class Lanes:
         records = np.zeros((layout.width, len(cohort.parts)))
         records[: layout.head_width] = cohort.records[: layout.head_width]
         records[self._fields.status] = codes.RUNNING
+        if layout.bounded:  # as in the general loop
+            records[self._fields.damping] = trust_region.FIRST_DAMPING
         records[self._fields.trial] = records[self._fields.point]
         cohort = cohort._replace(records=records)
         self._rough = self._rough.joined(cohort) if self._rough else cohort
@@ -132,6 +139,8 @@ class Lanes:
         suspect = np.zeros(len(cohort.parts), bool)
         if (which := np.flatnonzero(state.doubt == codes.SADDLE)).size:
             suspect[which] = self._around(cohort.chosen(which)).may_be_saddle()
+        if (which := np.flatnonzero(state.doubt == codes.SLOPE)).size:
+            suspect[which] = self._around(cohort.chosen(which)).may_be_slope()
         if (which := np.flatnonzero(state.status == codes.STANDSTILL)).size:
             suspect[which] |= self._around(cohort.chosen(which)).has_slope()
         return ~suspect

@@ -14,7 +14,8 @@ from hatvee.expr import Shape
 from hatvee.groups import Array, Manifold
 from hatvee.lazy import lazy
 from hatvee.runtime import Formula
-from hatvee.solver import secants
+from hatvee.solver import bounds, secants
+from hatvee.solver.bounds import Box
 from hatvee.solver.space import magnitudes_of
 
 # The status of a part
@@ -30,7 +31,8 @@ EXACT_FIT = 6
 NO_DOUBT = 0
 KINK = 1  # a standstill may lie at a jump or a kink
 SADDLE = 2  # it may be a saddle
-BLIND = 3  # it may lie on a plateau, or on a slope that rounding has erased from H
+SLOPE = 3  # it may lie on a slope that rounding has erased from H
+BLIND = 4  # it may lie on a plateau
 
 # The phase says what the trial is
 FRESH = 0  # the point itself
@@ -38,6 +40,7 @@ WHOLE = 1  # a new step
 BEND = 2  # the first that follows the bend of that step
 SHORTER = 3  # a later one
 SECANT = 4  # the step as the secants improve it
+FACE = 5  # none, since the step is still being fitted into the bounds
 
 # What has failed at the present point
 NOTHING = 0
@@ -55,7 +58,9 @@ class State(NamedTuple):
     cost: Array
     start_cost: Array
     point: Array  # the `params` of the part's variables, end to end
-    fixed: Array  # its coordinates, or nothing if the layout has none
+    lower: Array  # the bounds of its coordinates, or nothing if the layout has none
+    upper: Array
+    fixed: Array  # its coordinates, likewise
 
     # What Gauss-Newton steps need
     tolerance: Array
@@ -85,10 +90,18 @@ class State(NamedTuple):
     gain: Array  # likewise, the decrease of the cost
     slow: Array  # whether the last step should be a secant
     has_secant: Array
+    partial: Array  # the step so far, on its way over the faces of the box
+    blocked: Array  # the coordinates that bounds hold on the present face
+    faces: Array  # how many the step has visited
+    decrease_before_release: Array
     ending: Array  # the status that follows the secant's trial
     secant: Array  # δ as the secants improve it
     pairs: Array  # s, y and z of each secant, the oldest first
     products: Array  # sᵀy of each, or 0 where there is none
+
+    @property
+    def box(self) -> Box:
+        return Box(self.lower, self.upper)
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +111,7 @@ class Layout:
     manifolds: tuple[type[Manifold], ...]
     retractions: tuple[Formula, ...]
     partly_fixed: bool
+    bounded: frozenset[type[Manifold]] = frozenset()  # the spaces of vectors that have bounds
 
     @lazy
     def params(self) -> list[slice]:
@@ -124,6 +138,7 @@ class Layout:
         shapes |= dict.fromkeys(["delta", "bend", "offset", "taken", "secant"], (n,))
         shapes |= dict.fromkeys(["trial_matrix", "matrix"], (n * (n + 1) // 2,))
         shapes["fixed"] = (n if self.partly_fixed else 0,)
+        shapes |= dict.fromkeys(["lower", "upper", "partial", "blocked"], (n if self.bounded else 0,))
         shapes["pairs"] = (secants.MEMORY, 3, n)
         shapes["products"] = (secants.MEMORY,)
         return shapes
@@ -162,9 +177,24 @@ class Layout:
         index[np.tril_indices(self.size)] = np.arange(triangle.shape[-1])
         return triangle[..., np.maximum(index, index.T)]
 
-    def plus(self, point: Array, step: Array) -> Array:
-        variables = zip(self.retractions, self.params, self.tangents, strict=True)
-        return np.concatenate([retract(point[..., at], step[..., by]) for retract, at, by in variables], axis=-1)
+    def plus(self, point: Array, step: Array, box: Box) -> Array:
+        """Every trial point is made here, so none lies outside the bounds."""
+        moved = []
+        for M, retract, at, by in zip(self.manifolds, self.retractions, self.params, self.tangents, strict=True):
+            if M in self.bounded:
+                moved.append(bounds.moved(point[..., at], step[..., by], box.lower[..., by], box.upper[..., by]))
+            else:
+                moved.append(retract(point[..., at], step[..., by]))
+        return np.concatenate(moved, axis=-1)
+
+    def room(self, state: State) -> Box:
+        """The bounds of a step from the point, in a layout that has any."""
+        variables = zip(self.manifolds, self.params, strict=True)
+        zeros = np.zeros((*state.cost.shape, self.size))
+        x = np.concatenate(
+            [state.point[..., at] if M in self.bounded else zeros[..., : M.dof] for M, at in variables], -1
+        )
+        return Box(state.lower - x, state.upper - x)
 
     def magnitudes(self, point: Array) -> Array:
         variables = zip(self.manifolds, self.params, strict=True)
