@@ -16,6 +16,7 @@ from hatvee.solver.constraints import LinearConstraints
 from hatvee.solver.kkt import KKTSolver
 from hatvee.solver.linear_rows import LinearRows
 from hatvee.solver.space import Values
+from hatvee.solver.stopping import EPSILON
 from hatvee.solver.system import Point, System
 
 TOUCHING = 1e-8  # where no solve has told, an entry this near a limit is taken to be on it
@@ -49,7 +50,13 @@ class Surroundings:
 
     @lazy
     def point(self) -> Point:
-        return self.system.evaluate(self.values)
+        """That of the joined system, whose cost is NaN unless the constraints are finite too."""
+        return self.system.joined.evaluate(self.values)
+
+    @lazy
+    def costs(self) -> np.ndarray:
+        """Of each part."""
+        return self.system.joined.costs_by_part(self.point)[:-1]
 
     @lazy
     def constraints(self) -> LinearConstraints:
@@ -57,9 +64,24 @@ class Surroundings:
         return LinearConstraints([self.system.linear_rows(rows, self.values) for rows in groups])
 
     @lazy
+    def part_of_coordinate(self) -> np.ndarray:
+        return self.system.joined.partition.of_block[:-1].repeat(self.system.space.sizes)
+
+    @lazy
     def metric(self) -> np.ndarray:
-        parts = self.system.joined.partition.of_block[:-1].repeat(self.system.space.sizes)
-        return kkt.metric(self._diagonal, parts)
+        return kkt.metric(self._diagonal, self.part_of_coordinate)
+
+    @lazy
+    def rounding(self) -> np.ndarray:
+        """How far each entry moves with its own last digits and those of its variables."""
+        moves = self.constraints.absolute_times(self.system.space.magnitudes(self.values))
+        return 2 * EPSILON * (abs(self.constraints.values) + np.nan_to_num(moves, posinf=0.0))
+
+    def errors(self, multipliers: np.ndarray) -> np.ndarray:
+        """How far each entry is from where it must end, beyond what rounding explains."""
+        assert self.system.constraints is not None
+        c = self.constraints.values
+        return np.maximum(abs(c - self.system.constraints.targets(c, multipliers)) - self.rounding, 0.0)
 
     @lazy
     def on_bounds(self) -> np.ndarray:
@@ -117,7 +139,7 @@ class Surroundings:
 
     @lazy
     def _groups(self) -> list[LinearRows]:
-        pairs = zip(self.system.rows, self.point.weights, strict=True)
+        pairs = zip(self.system.rows, self.point.weights, strict=False)  # the constraints' come last
         return [self.system.linear_rows(rows, self.values, weights).weighted() for rows, weights in pairs]
 
     @lazy

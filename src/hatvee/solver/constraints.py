@@ -100,7 +100,8 @@ class Constraints:
         penalties = []
         for rows, form, lower, upper, root in zip(self.groups, self.forms, *columns, strict=True):
             kernels = residual_kernels(_excess(form.residual.formula, form.root_shape), form.kinds, form.root_shape)
-            penalties.append(replace(rows, kernels=kernels, data=[*rows.data[:-1], lower, upper, root]))
+            data = [*rows.data[:-1], lower, upper, root]
+            penalties.append(replace(rows, kernels=kernels, data=data, one_sided=bool((lower < upper).any())))
         return penalties
 
     def complaint(self, entry: int, value: float) -> str:

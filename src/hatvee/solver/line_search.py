@@ -6,6 +6,7 @@ The parabola is the geodesic acceleration of Transtrum and Sethna (2012).
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,9 @@ from hatvee.solver.system import Point, System
 
 PROBE = 0.125  # the fraction of a step at which its bend is measured
 SHORT = 1e-3  # a step is short if it changes no variable by more than this fraction of its size
+SHORTENINGS = [4.0**-k for k in range(12)]  # of a step that runs into a limit,
+SECTIONS = 12  # and the trials that then close in on its lowest point
+GOLDEN = (3 - math.sqrt(5)) / 2
 
 
 class Trial(NamedTuple):
@@ -53,6 +57,17 @@ def search_along(system: System, solver: LinearSolver, model: LinearModel, step:
     """
     if trust_region.is_well_predicted(whole.gained, step.decrease()):
         return Accepted(whole, 1.0)
+    accepted = _search_parabola(system, solver, model, step, whole)
+    if (accepted is None or accepted.length < 1) and any(rows.one_sided for rows in system.rows):
+        beyond = _search_past_limits(system, model.point, step)
+        if beyond and (accepted is None or beyond.trial.gained > accepted.trial.gained):
+            return beyond
+    return accepted
+
+
+def _search_parabola(
+    system: System, solver: LinearSolver, model: LinearModel, step: Step, whole: Trial
+) -> Accepted | None:
     bend = _bend(system, solver, model, step)
     bend_ratio = np.sqrt(np.divide(_square(model, bend), _square(model, step.delta)))
     for length in trust_region.LENGTHS:
@@ -68,6 +83,49 @@ def search_along(system: System, solver: LinearSolver, model: LinearModel, step:
         if trust_region.is_acceptable(trial.gained, step.decrease(length)):
             return Accepted(trial, length)
     return None
+
+
+def _search_past_limits(system: System, start: Point, step: Step) -> Accepted | None:
+    """The lowest point on the straight step, if a one-sided residual has come into play there.
+
+    The linear model is blind to such a residual until then. Shorter or damped steps would only creep up to its limit.
+    """
+
+    @cache
+    def at(length: float) -> Accepted:
+        return Accepted(try_step(system, start, length * step.delta), length)
+
+    def gain(length: float) -> float:
+        return at(length).trial.gained
+
+    best = next((length for length in SHORTENINGS if gain(length) > 0), None)
+    if best is None:
+        return None
+    low = 0.0
+    high = min(4 * best, 1.0)
+    for _ in range(SECTIONS):  # by the golden section of the wider side
+        other = best + GOLDEN * (high - best if high - best > best - low else low - best)
+        if gain(other) > gain(best):
+            best, other = other, best
+        if other > best:
+            high = other
+        else:
+            low = other
+
+    # The limit may lie in the last bracket, whose far end is then the first point to feel it.
+    for length in best, high:
+        trial = at(length).trial
+        acceptable = trust_region.is_acceptable(trial.gained, step.decrease(length))
+        if acceptable and trial.point and _passes_a_limit(system, start, trial.point):
+            return at(length)
+    return None
+
+
+def _passes_a_limit(system: System, start: Point, end: Point) -> bool:
+    one_sided = (rows for rows in system.rows if rows.one_sided)
+    return any(
+        ((rows.linearized(start.values)[0] == 0) & (rows.linearized(end.values)[0] != 0)).any() for rows in one_sided
+    )
 
 
 def _bend(system: System, solver: LinearSolver, model: LinearModel, step: Step) -> np.ndarray:
