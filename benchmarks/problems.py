@@ -10,13 +10,13 @@ from scipy.optimize import least_squares
 from scipy.spatial.transform import Rotation
 
 import hatvee as hv
+from benchmarks.bundle import BAL_COSTS
 from benchmarks.gtsam_graphs import ROTATION_FIRST
 from benchmarks.timing import Call, Disagreement, Row, Table, agree, best, compare, data
 from examples import bundle_adjustment, icp
 from hatvee import SE2, SE3, compiling
 from hatvee.formats import read_bal
 
-CERES_COSTS = {"49-7776": 26688.5, "21-11315": 60757.3}
 ITERATIONS = 7
 
 rng = np.random.default_rng(0)
@@ -195,11 +195,7 @@ def growing(n=2000):
 
 def our_iteration(scene):
     """The mean seconds of the iterations after the first, and the cost after them."""
-    problem, stamps = hv.Problem(), []
-    cameras, points = problem.variable(bundle_adjustment.cameras_of(scene.cameras)), problem.variable(scene.points)
-    problem.add(
-        bundle_adjustment.reprojection_error, cameras[scene.camera_indices], points[scene.point_indices], scene.pixels
-    )
+    problem, stamps = bundle_adjustment.problem_of(scene), []
     solution = problem.solve(max_iterations=ITERATIONS, callback=lambda _: stamps.append(perf_counter()))
     return np.diff(stamps).mean(), solution.cost
 
@@ -219,11 +215,11 @@ def gtsam_iteration(graph, values, schur):
 
 
 def bundle():
-    for name, reference in CERES_COSTS.items():
+    for name, reference in BAL_COSTS.items():
         path = data(f"bal/problem-{name}-pre.txt")
         scene, theirs = read_bal(path), gtsam.SfmData.FromBalFile(path)
         graph, values = theirs.generalSfmFactors(), gtsam.initialCamerasAndPointsEstimate(theirs)
-        solution = bundle_adjustment.adjust(scene)
+        solution = bundle_adjustment.problem_of(scene).solve()
         agree(f"{name}, against Ceres's optimum", solution.cost, reference, 1e-3)
         agree(f"{name}, against GTSAM's first cost", solution.history[0], 2 * graph.error(values), 1e-3)
 

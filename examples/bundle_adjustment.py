@@ -9,7 +9,6 @@ import argparse
 import time
 
 import numpy as np
-from matplotlib.figure import Figure
 
 import hatvee as hv
 from hatvee import SE3, SO3
@@ -47,15 +46,17 @@ def simulate(rng):
     return BalFile(cameras, points + rng.normal(0, 0.2, points.shape), i, j, pixels)
 
 
-def adjust(scene):
+def problem_of(scene):
     problem = hv.Problem()
     cameras = problem.variable(cameras_of(scene.cameras), name="cameras")
     points = problem.variable(scene.points, name="points")
     problem.add(reprojection_error, cameras[scene.camera_indices], points[scene.point_indices], scene.pixels)
-    return problem.solve()
+    return problem
 
 
 def draw(solution, file):
+    from matplotlib.figure import Figure  # only pictures need it
+
     figure = Figure(figsize=(11, 5), layout="constrained")
     view, costs = figure.subplots(1, 2)
     points, centres = solution["points"], solution["cameras"].pose.inverse().translation
@@ -78,7 +79,7 @@ def main():
     scene = read_bal(options.data) if options.data else simulate(np.random.default_rng(0))
 
     start = time.perf_counter()
-    solution = adjust(scene)
+    solution = problem_of(scene).solve()
     seconds = time.perf_counter() - start
 
     print(f"{len(scene.cameras)} cameras, {len(scene.points)} points, {len(scene.pixels)} observations")

@@ -56,6 +56,11 @@ def run(tasks: Sequence[Callable[[], T]]) -> list[T]:
 def each(work: Callable[[T], object], items: Iterable[T], most: int = sys.maxsize) -> None:
     """Do the work on every item. Each thread takes the next that is left. After an error or Ctrl-C none is begun."""
     left = deque(items)
+    workers = count(most=min(len(left), most))
+    if workers == 1:
+        for item in left:
+            work(item)
+        return
 
     def take_turns() -> None:
         try:
@@ -68,7 +73,7 @@ def each(work: Callable[[T], object], items: Iterable[T], most: int = sys.maxsiz
         finally:
             left.clear()
 
-    run([take_turns] * count(most=min(len(left), most)))
+    run([take_turns] * workers)
 
 
 @cache

@@ -85,7 +85,8 @@ class IterativeSolver:
     def solve(self, shift: np.ndarray | None, held: np.ndarray) -> Step | None:
         gradient = self._model.gradient
         self._damped = shift is not None
-        self._shift = np.where(held | (self._model.diagonal == 0), np.inf, 0.0 if shift is None else shift)
+        self._shift = np.zeros(len(held)) if shift is None else shift.copy()
+        self._shift[held | (self._model.diagonal == 0)] = np.inf
         self._eliminate()
         delta, certain = self._solve(-gradient)
         slope = -dot(gradient, delta)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hatvee import threads
 from hatvee.errors import InputError
 from hatvee.groups import Manifold
 from hatvee.lazy import lazy
@@ -18,6 +19,7 @@ from hatvee.solver.space import Space, Values
 from hatvee.sparse import Matrix, Pattern, Structure
 
 FALLING = -1e-9  # a weight below this shows a loss that falls, and is no rounding error
+CLIQUES = 1 << 17  # rows whose blocks are looked up at once
 
 
 class Point(NamedTuple):
@@ -58,7 +60,7 @@ class System:
 
     def pattern(self) -> Pattern:
         """Which blocks of H meet. This plans no factor."""
-        return Pattern(self.space.sizes, [self.cliques(rows) for rows in self.rows])
+        return Pattern(self.space.sizes, [self.cliques(rows, np.int32) for rows in self.rows])
 
     @lazy
     def structure(self) -> Structure:
@@ -87,11 +89,16 @@ class System:
         r, J = rows.linearized(values)
         return LinearRows(r, J, weights, self.cliques(rows), rows.widths, self.space)
 
-    def cliques(self, rows: Rows) -> np.ndarray:
+    def cliques(self, rows: Rows, dtype: type = np.int64) -> np.ndarray:
         """The blocks that each row touches."""
-        blocks = np.empty((rows.count, len(rows.places)), np.int64)
-        for slot, (M, places) in enumerate(zip(rows.manifolds, rows.places, strict=True)):
-            blocks[:, slot] = self.space.blocks[M][places]
+        blocks: np.ndarray = np.empty((rows.count, len(rows.places)), dtype)
+
+        def fill(first: int) -> None:
+            part = slice(first, first + CLIQUES)
+            for slot, (M, places) in enumerate(zip(rows.manifolds, rows.places, strict=True)):
+                blocks[part, slot] = self.space.blocks[M].take(places[part] if places.ndim else places)
+
+        threads.each(fill, range(0, rows.count, CLIQUES))
         return blocks
 
     def restricted(self, parts: np.ndarray) -> Restriction:

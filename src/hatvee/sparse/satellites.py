@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hatvee.native.kernels import Pointer, kernel
 from hatvee.sparse.graph import group_by
 from hatvee.sparse.pattern import Pattern
 
@@ -57,16 +58,14 @@ class Satellites:
 
     def __init__(self, pattern: Pattern) -> None:
         count = len(pattern.sizes)
-        degrees = np.zeros(count + 1, np.int64)  # the last is that of block -1
+        degrees = np.zeros(count + 1, np.int32)  # the last is that of block -1
         for cliques in pattern.groups:
-            degrees[:-1] += np.bincount(cliques.ravel() + 1, minlength=count + 1)[1:]
+            _count(cliques.size, cliques, degrees)
         self.slots = [_least_busy_slot(cliques, degrees) for cliques in pattern.groups]
 
         mask = degrees > 0
         for cliques, offered in zip(pattern.groups, self.slots, strict=True):
-            for slot in range(cliques.shape[1]):
-                if slot != offered:
-                    mask[cliques[:, slot]] = False
+            _rule_out(*cliques.shape, cliques, offered, mask)
         kept_degrees = degrees[~mask & (degrees > 0)]
         if len(kept_degrees):
             mask &= degrees <= np.median(kept_degrees)
@@ -91,9 +90,9 @@ class Satellites:
         bounds = np.unique([*self.degrees.cumsum().searchsorted(shares), count])
         cuts = [Cut(range(low, high), []) for low, high in pairwise(bounds.tolist())]
         loose = []
-        number_of = numbering(self.mask)
+        key_of = numbering(self.mask) + 1  # 0 for no satellite
         for group, (cliques, shape) in enumerate(zip(groups, shapes, strict=True)):
-            keys = number_of[cliques[:, self.slots[group]]] + 1  # 0 for no satellite
+            keys = key_of[cliques[:, self.slots[group]]]
             order = None if (keys[1:] >= keys[:-1]).all() else group_by(keys, count + 1).items
             firsts = (keys if order is None else keys[order]).searchsorted((bounds + 1).astype(keys.dtype)).tolist()
             for cut, (first, end) in zip(cuts, pairwise(firsts), strict=True):
@@ -109,6 +108,22 @@ def numbering(mask: np.ndarray) -> np.ndarray:
     numbers = np.full(len(mask) + 1, -1, np.int32)
     numbers[:-1][mask] = np.arange(np.count_nonzero(mask), dtype=np.int32)
     return numbers
+
+
+@kernel
+def _count(count: int, blocks: Pointer, degrees: Pointer) -> None:
+    for k in range(count):
+        if blocks[k] >= 0:
+            degrees[blocks[k]] += 1
+
+
+@kernel
+def _rule_out(rows: int, slots: int, cliques: Pointer, offered: int, mask: Pointer) -> None:
+    """Take the blocks of all other slots out of the mask."""
+    for slot in range(slots):
+        for row in range(0 if slot == offered else rows):
+            if cliques[row * slots + slot] >= 0:
+                mask[cliques[row * slots + slot]] = False
 
 
 def _least_busy_slot(cliques: np.ndarray, degrees: np.ndarray) -> int:

@@ -67,7 +67,7 @@ class Chunk(NamedTuple):
 
 class SchurComplement:
     """S for a pattern. Call `fill` at each point, and `eliminate` for each shift. Vectors are in the caller's order,
-    except those that S itself takes and gives, which hold only the coordinates of the mask `kept`.
+    except those that S itself takes and gives, which hold only the coordinates `kept`.
     """
 
     def __init__(self, satellites: Satellites, shapes: Sequence[RowShape], dtype: type) -> None:
@@ -75,7 +75,10 @@ class SchurComplement:
         self.kept_sizes = satellites.kept_sizes
         self.forming_work = satellites.forming_work()
         self.dtype = dtype
-        self.kept = (~satellites.mask).repeat(pattern.sizes)
+        self._size = pattern.size
+        eliminated = satellites.mask.repeat(pattern.sizes)
+        self.kept = _index_of(~eliminated)
+        self._eliminated = _index_of(eliminated)
         self.V = BlockDiagonal(pattern.sizes[satellites.mask])
         self._M = BlockDiagonal(satellites.kept_sizes)  # about the diagonal blocks of S
         self._shift = np.zeros(self._M.size)
@@ -137,7 +140,7 @@ class SchurComplement:
         `precondition` prepares the method of that name, and with `record` also `free_direction`.
         """
         kept_shift = shift[self.kept]
-        satellite_shift = shift[~self.kept]
+        satellite_shift = shift[self._eliminated]
         self._moving = kept_shift < np.inf
         self._shift = np.where(self._moving, kept_shift, 0.0)
         self.V.start_anew(record)
@@ -172,14 +175,14 @@ class SchurComplement:
 
     def reduce(self, force: np.ndarray) -> tuple[np.ndarray, float]:
         """The right side for S, and fₚᵀV⁻¹fₚ: the decrease that the satellites give while all else stands still."""
-        own = force[~self.kept]
+        own = force[self._eliminated]
         moved = own.copy()
         reduced = force[self.kept] - self._sweep(None, moved, forced=True)
         return self._moving * reduced, float(np.einsum("i,i", own, moved))
 
     def expand(self, x: np.ndarray, force: np.ndarray) -> np.ndarray:
         """The whole step, whose kept coordinates are x."""
-        moved = force[~self.kept]
+        moved = force[self._eliminated].copy()
         if self.V.count:
             self._sweep(x, moved, forced=True, pull=False)
         return self._joined(x, moved)
@@ -187,7 +190,7 @@ class SchurComplement:
     def times_whole(self, x: np.ndarray) -> np.ndarray:
         """H x, with no shift and nothing held."""
         kept = x[self.kept]
-        own = x[~self.kept]
+        own = x[self._eliminated]
         of_satellites = np.zeros(self.V.size)
 
         def multiply_chunk(chunk: Chunk, total: np.ndarray) -> None:
@@ -208,7 +211,7 @@ class SchurComplement:
 
     def free_direction(self, force: np.ndarray) -> np.ndarray:
         """How the force moves those directions."""
-        return self._joined(self._M.free_direction(force[self.kept]), self.V.free_direction(force[~self.kept]))
+        return self._joined(self._M.free_direction(force[self.kept]), self.V.free_direction(force[self._eliminated]))
 
     def scratch(self) -> complement.Scratch:
         return complement.Scratch.of(*self._largest)
@@ -249,10 +252,17 @@ class SchurComplement:
         return totals.sum(axis=0)
 
     def _joined(self, kept: np.ndarray, satellites: np.ndarray) -> np.ndarray:
-        whole = np.empty(len(self.kept))
+        whole = np.empty(self._size)
         whole[self.kept] = kept
-        whole[~self.kept] = satellites
+        whole[self._eliminated] = satellites
         return whole
+
+
+def _index_of(mask: np.ndarray) -> slice | np.ndarray:
+    """A slice if one will do, since that copies nothing."""
+    first = int(mask.argmax())
+    run = slice(first, first + np.count_nonzero(mask))
+    return run if mask[run].all() else mask
 
 
 def _slot(left: int, J: np.ndarray, blocks: np.ndarray, side: BlockDiagonal) -> Slot:
