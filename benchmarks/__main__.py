@@ -17,6 +17,7 @@ SECTIONS = [
     "posegraphs",
     "robust",
     "problems",
+    "bundle",
     "parts",
     "scaling",
     "groups",
