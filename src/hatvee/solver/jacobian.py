@@ -25,11 +25,13 @@ class Section(NamedTuple):
 
 def section(system: System, point: Point, direction: np.ndarray) -> Section:
     """This keeps the weak terms that rounding erases from H."""
+    v = np.ascontiguousarray(direction[:, None])
+    sizes = abs(v)
     clear_slope = 0.0
     curvature = 0.0
     for rows in _weighted_rows(system, point):
-        change = rows.times(direction[:, None])[:, :, 0]
-        clear = abs(change) > CLEAR * rows.size_of_terms(direction[:, None])[:, :, 0]
+        change = rows.times(v)
+        clear = abs(change) > CLEAR * rows.absolute.times(sizes)
         clear_slope -= dot(rows.r, change * clear)
         curvature += dot(change, change)
     return Section(clear_slope, curvature)
@@ -53,20 +55,20 @@ def step_by_qr(system: System, model: LinearModel, movable: np.ndarray) -> Step:
 
 def gradient(system: System, point: Point) -> np.ndarray:
     """g, with no work on H."""
-    total = np.zeros(len(system.space.fixed))
+    total = np.zeros((len(system.space.fixed), 1))
     for rows in _weighted_rows(system, point):
-        total += rows.transpose_times(rows.r[:, :, None])[:, 0]
-    return total
+        rows.transpose_times(rows.r[:, :, None], total)
+    return total[:, 0]
 
 
 def bending_force(system: System, point: Point, delta: np.ndarray) -> np.ndarray:
     """-Jᵀe for the part e = r(x ⊕ δ) - r - Jδ of the residuals that the linear model misses."""
     moved = point._replace(values=system.space.plus(point.values, delta))  # with the same weights
-    total = np.zeros(len(delta))
+    total = np.zeros((len(delta), 1))
     for here, there in zip(_weighted_rows(system, point), _weighted_rows(system, moved), strict=True):
         missed = (there.r - here.r)[:, :, None] - here.times(delta[:, None])
-        total -= here.transpose_times(missed)[:, 0]
-    return total
+        here.transpose_times(missed, total)
+    return -total[:, 0]
 
 
 def _weighted_rows(system: System, point: Point) -> Iterator[LinearRows]:

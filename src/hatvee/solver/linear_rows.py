@@ -7,15 +7,14 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from hatvee.errors import InputError
 from hatvee.lazy import lazy
-from hatvee.native.kernels import Pointer, kernel
+from hatvee.native.kernels import Constant, Pointer, kernel
 from hatvee.native.kernels.basics import at
-from hatvee.native.kernels.product import add_product, padded
 from hatvee.native.kernels.sizes import length
 from hatvee.solver.space import Space
+from hatvee.sparse.strips import add_small_product
 
 
 class _Jacobian(NamedTuple):
@@ -51,19 +50,21 @@ class LinearRows:
 
     def times(self, X: np.ndarray) -> np.ndarray:
         """J X without the weights, (N, m, k), for k steps X of shape (size, k)."""
-        product = np.zeros((*self.J.shape[:2], X.shape[1]))
-        _add_product(self._jacobian, X.shape[1], False, _padded(X, len(self.space.fixed)), product)
+        product = np.zeros((*self.J.shape[:2], X.shape[-1]))
+        self._add_product(False, X, product)
         return product
 
-    def transpose_times(self, V: np.ndarray) -> np.ndarray:
-        """JᵀV without the weights, (size, k), for V of shape (N, m, k)."""
-        product = np.zeros((len(self.space.fixed), V.shape[-1]))
-        _add_product(self._jacobian, V.shape[-1], True, _padded(V, *self.J.shape[:2]), product)
-        return product
+    def transpose_times(self, V: np.ndarray, total: np.ndarray | None = None) -> np.ndarray:
+        """JᵀV without the weights, (size, k), for V of shape (N, m, k). It is added to `total`, if there is one."""
+        if total is None:
+            total = np.zeros((len(self.space.fixed), V.shape[-1]))
+        self._add_product(True, V, total)
+        return total
 
-    def size_of_terms(self, X: np.ndarray) -> np.ndarray:
-        """|J| |X|, against which the errors of J X are measured."""
-        return replace(self, J=abs(self.J)).times(abs(X))
+    @property
+    def absolute(self) -> LinearRows:
+        """The rows with |J| in place of J. The errors of J v are measured against |J| |v|."""
+        return replace(self, J=abs(self.J))
 
     def picked(self, rows: slice | np.ndarray) -> LinearRows:
         """Some of the rows."""
@@ -78,6 +79,17 @@ class LinearRows:
         with np.errstate(invalid="ignore"):  # in the columns of wholly fixed variables
             return replace(self, r=root * self.r, J=root[:, None] * self.J, weights=None)
 
+    def _add_product(self, transposed: bool, x: np.ndarray, y: np.ndarray) -> None:
+        """The kernel checks nothing, so the shapes are checked here. The time does not depend on a step's size."""
+        x = np.ascontiguousarray(x, np.float64)
+        k = x.shape[-1]
+        steps, residuals = (y, x) if transposed else (x, y)
+        for array, shape in (steps, (len(self.space.fixed), k)), (residuals, (*self.J.shape[:2], k)):
+            if array.shape != shape:
+                raise InputError(f"the columns have shape {array.shape}; for a product with J it must be {shape}")
+        assert y.dtype == np.float64 and y.flags.writeable
+        _add_product(self._jacobian, Constant(1) if k == 1 else k, Constant(transposed), x, y)
+
     @lazy
     def _jacobian(self) -> _Jacobian:
         return _Jacobian(
@@ -89,16 +101,6 @@ class LinearRows:
             blocks=np.ascontiguousarray(self.cliques, np.int64),
             origin=self.space.offsets,
         )
-
-
-def _padded(columns: ArrayLike, *shape: int) -> np.ndarray:
-    """The kernel checks nothing, so the leading axes are checked here."""
-    columns = np.asarray(columns, np.float64)
-    if columns.shape[:-1] != shape:
-        raise InputError(
-            f"the columns have shape {columns.shape}; for this product it must be {shape} and one more axis"
-        )
-    return padded(columns)
 
 
 @kernel
@@ -116,6 +118,6 @@ def _add_product(rows: _Jacobian, k: int, transposed: bool, x: Pointer, y: Point
             in_step = k * rows.origin[block]
             in_residuals = k * n * m
             if transposed:
-                add_product(k, width, m, 1.0, at(x, in_residuals), k, J, D, 1, at(y, in_step), k)
+                add_small_product(k, width, m, 1.0, at(x, in_residuals), k, J, D, 1, at(y, in_step), k)
             else:
-                add_product(k, m, width, 1.0, at(x, in_step), k, J, 1, D, at(y, in_residuals), k)
+                add_small_product(k, m, width, 1.0, at(x, in_step), k, J, 1, D, at(y, in_residuals), k)

@@ -131,7 +131,7 @@ def _motion_from_errors(
     """How far each coordinate would move along with `motion`, if only the errors of J drove it."""
     gradient = np.zeros(motion.shape)
     for rows in groups:
-        size = rows.size_of_terms(motion)
+        size = rows.absolute.times(abs(motion))
         gradient += rows.transpose_times(JACOBIAN_ERROR * size * rng.standard_normal(size.shape))
     gradient *= 1 + JACOBIAN_ERROR * rng.standard_normal(gradient.shape)  # the rounding of the sums themselves
     return abs(factor.solve(gradient)).max(axis=1)
@@ -142,7 +142,7 @@ def _is_held(groups: Sequence[LinearRows], motion: np.ndarray, diagonal: np.ndar
     stiffness = 0.0
     for rows in groups:
         change = rows.times(motion)
-        stiffness += np.sum(change**2, where=abs(change) > CLEAR * rows.size_of_terms(motion))
+        stiffness += np.sum(change**2, where=abs(change) > CLEAR * rows.absolute.times(abs(motion)))
     return bool(stiffness > HELD * np.sum(diagonal[:, None] * motion**2))
 
 
