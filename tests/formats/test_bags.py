@@ -119,7 +119,7 @@ def test_each_kind_of_message_by_its_topic(ros):
     assert_array_equal(np.hstack([log.gyro, log.accel]), np.hstack([POSES.rotation.log(), POSES.translation]))
     with pytest.raises(hv.InputError, match="several topics have poses; name one of /odometry, /path_so_far, "):
         Trajectory.read(bag)
-    with pytest.raises(hv.InputError, match="the topic '/odometry' has no IMU samples; name one of /imu$"):
+    with pytest.raises(hv.InputError, match=r"the topic '/odometry' has no IMU samples; name one of /imu \(FILE:TOPIC"):
         ImuLog.read(bag, topic="/odometry")
 
 
@@ -148,7 +148,7 @@ def test_a_pair_of_frames_follows_the_tree(ros):
     assert_is(Trajectory.read(bag, topic="/tf:camera.odom"), (POSES @ mount).inverse())
     expected = SE3.exp(np.outer([0, 0.5, 1], drift.log())) @ POSES[1:4] @ mount
     assert_is(Trajectory.read(bag, topic="/tf:map.camera"), expected, STAMPS[1:4])
-    with pytest.raises(hv.InputError, match="name one of /tf:odom.base, /tf:map.odom$"):
+    with pytest.raises(hv.InputError, match=r"name one of /tf:odom.base, /tf:map.odom \(FILE:TOPIC"):
         Trajectory.read(bag, topic="/tf")
     with pytest.raises(hv.InputError, match="no transforms join the frames 'map.lidar'.*base.camera"):
         Trajectory.read(bag, topic="/tf:map.lidar")

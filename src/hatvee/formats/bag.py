@@ -144,7 +144,8 @@ class _Bag(NamedTuple):
             held = [f"{name} ({topic.msgtype})" for name, topic in self.reader.topics.items() if topic.msgcount]
             return refusal(self.path, None, f"no topic has {content}; the bag holds {_listed(held) or 'no messages'}")
         cause = f"several topics have {content}" if topic is None else f"the topic '{inert(topic)}' has no {content}"
-        return refusal(self.path, None, f"{cause}; name one of {_listed(choices)}")
+        how = "FILE:TOPIC in the command, topic= in Python"
+        return refusal(self.path, None, f"{cause}; name one of {_listed(choices)} ({how})")
 
 
 @contextmanager
