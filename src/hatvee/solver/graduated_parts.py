@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -84,8 +83,7 @@ class Graduations:
             yield
 
     def _solve(self, point: Point, weights: np.ndarray, iterations: int) -> Solved:
-        groups = [replace(rows, bounds=None) for rows in self._system.reweighted(weights).rows]
-        return self._descend(System(self._system.space, groups), point.values, iterations, self._ledger.tolerance)
+        return self._descend(self._system.reweighted(weights), point.values, iterations, self._ledger.tolerance)
 
     def _note(self, point: Point) -> None:
         self._iteration += 1

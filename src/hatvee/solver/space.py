@@ -56,13 +56,17 @@ class Space:
         masks = [np.zeros(0, bool)]
         block = offset = 0
         for M, mask in fixed.items():
-            fixed_counts = np.bincount(np.flatnonzero(mask) // M.dof, minlength=len(mask))  # quicker than a sum by rows
-            moving = np.flatnonzero(fixed_counts < M.dof)
-            self.blocks[M] = np.full(len(mask), -1)
-            self.blocks[M][moving] = block + np.arange(len(moving))
+            moving = np.arange(len(mask))
+            self.blocks[M] = block + moving
+            if np.count_nonzero(mask):
+                fixed_counts = np.bincount(np.flatnonzero(mask) // M.dof, minlength=len(mask))  # quicker than a sum
+                moving = np.flatnonzero(fixed_counts < M.dof)
+                self.blocks[M] = np.full(len(mask), -1)
+                self.blocks[M][moving] = block + np.arange(len(moving))
+                mask = mask.take(moving, axis=0)
             self._moving[M] = _Moving(moving, slice(offset, offset + M.dof * len(moving)))
             sizes.append(np.full(len(moving), M.dof))
-            masks.append(mask.take(moving, axis=0).ravel())
+            masks.append(mask.ravel())
             block += len(moving)
             offset += M.dof * len(moving)
         self.sizes = np.concatenate(sizes)  # of the blocks

@@ -128,7 +128,7 @@ class System:
                 own = weights[start : start + rows.count]
                 start += rows.count
                 kept = rows if own.all() else rows.chosen(own > 0)
-                rows = replace(kept, weights=own[own > 0])
+                rows = replace(kept, bounds=None, weights=own[own > 0])
             groups.append(rows)
         return System(self.space, groups, like)
 
