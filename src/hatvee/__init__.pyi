@@ -18,6 +18,7 @@ from .motion import (
     preintegrate,
 )
 from .posegraph import Certificate, PoseGraph, PoseGraphResult
+from .smoother import Smoother
 from .solver import Cauchy, GemanMcClure, Graduated, Huber, Outcome, Problem, Solution, Term, Variable
 from .solver.minimize import Minimum, minimize
 from .uncertainty import Gaussian, Innovation, mean, predict, propagate, update
@@ -61,6 +62,7 @@ __all__ = [
     "Segment",
     "Sim3",
     "SingularError",
+    "Smoother",
     "Solution",
     "Sphere",
     "Spline",

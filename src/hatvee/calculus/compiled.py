@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 from hatvee.calculus.arguments import Layout, flatten, unflatten
 from hatvee.calculus.parameters import Parameter, parameters
 from hatvee.calculus.recording import Outputs, Recording, name_of, record, remember, value_only
-from hatvee.calculus.snapshots import Unchanging, snapshot
+from hatvee.calculus.snapshots import ConstantState, Unchanging, constant_state, snapshot
 from hatvee.errors import InputError
 from hatvee.lazy import lazy
 from hatvee.runtime import libraries
@@ -108,8 +108,21 @@ def plans_of(function: Callable[..., Any]) -> dict[Hashable, Any]:
     """
     if isinstance(function, Compiled):
         return function.plans
+    known = _constant_functions.get(id(function))
+    if known is not None and known[0].still_holds(function):
+        return known[1]
     state = snapshot(function)
-    return {} if state is None else _plans_in_state(state)
+    if state is None:
+        return {}
+    plans = _plans_in_state(state)
+    if constant := constant_state(function):
+        if len(_constant_functions) > _KEPT_FUNCTIONS:
+            _constant_functions.clear()
+        _constant_functions[id(function)] = constant, plans
+    return plans
+
+
+_constant_functions: dict[int, tuple[ConstantState, dict[Hashable, Any]]] = {}  # by id, which is only a hint
 
 
 @lru_cache(maxsize=_KEPT_FUNCTIONS)

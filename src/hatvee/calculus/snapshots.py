@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterable
 from enum import Enum
 from functools import lru_cache, partial
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -54,6 +54,43 @@ def snapshot(value: object) -> Hashable | None:
     except (_Unreadable, RecursionError, TypeError):
         return None
     return state
+
+
+class ConstantState(NamedTuple):
+    """Stands for the snapshot of a function that reads nothing that could change, and is far quicker to compare."""
+
+    code: CodeType
+    annotations: dict[str, object]
+    globals: tuple[tuple[str, object], ...]
+
+    def still_holds(self, function: Any) -> bool:
+        if not _is_bare(function) or function.__code__ is not self.code or function.__annotations__ != self.annotations:
+            return False
+        namespace = function.__globals__
+        for name, value in self.globals:  # noqa: SIM110 - a generator would take twice as long
+            if namespace.get(name, ...) is not value:
+                return False
+        return True
+
+
+def constant_state(function: Any) -> ConstantState | None:
+    """For a function that has a snapshot. None unless all its globals are numbers, modules or the library's classes."""
+    if not _is_bare(function):
+        return None
+    namespace = function.__globals__
+    names = () if _is_pure(namespace.get("__name__")) else _global_names(function.__code__) or ()
+    found = tuple([(name, namespace.get(name, ...)) for name in names])
+    for _, value in found:
+        is_library_class = isinstance(value, type) and all(_is_pure(base.__module__) for base in value.__mro__)
+        if not (is_library_class or type(value) in _VALUES or type(value) in (float, ModuleType)):
+            return None
+    return ConstantState(function.__code__, dict(function.__annotations__), found)
+
+
+def _is_bare(function: Any) -> bool:
+    return type(function) is FunctionType and not (
+        function.__closure__ or function.__defaults__ or function.__kwdefaults__ or function.__dict__
+    )
 
 
 class _Reader:
