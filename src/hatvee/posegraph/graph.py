@@ -260,7 +260,7 @@ class PoseGraph(Generic[G]):
     def _network(self) -> Network:
         ids = self._nodes.named["pose"].sorted
         landmark_ids = self._nodes.named["landmark"].sorted
-        fixed = self._nodes.fixed.holds(np.append(ids, landmark_ids))
+        fixed = self._nodes.fixed.holds(np.concatenate([ids, landmark_ids]))
         self._added = joined(self._added)  # so that the next solve of a growing graph need not join them again
         measurements = joined(self._read + self._added)
         objective = files.objective_for(self._file, self.objective)

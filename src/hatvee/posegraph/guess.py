@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from hatvee.errors import every
 from hatvee.groups import Sim3
 from hatvee.groups.access import split_affine, vector_count
 from hatvee.groups.affine import Affine
@@ -83,7 +84,7 @@ class _Guess:
         self.params[poses:] = self.group.identity().params
         self.params[poses:-1, : state.points.shape[1]] = state.points
 
-        self.cliques = np.column_stack([network.blocks[self.links.i], network.blocks[self.links.j]])
+        self.cliques = network.blocks.take([self.links.i, self.links.j]).T
         self.structure = Structure(np.full(len(network.moving), self.d), [self.cliques], like=like)
         self.H = self.structure.matrix()
         self.factor = self.H.cholesky()
@@ -110,9 +111,9 @@ class _Guess:
         i, j, Z, W = self.links
         moving = self.network.moving
         kappa = harmonic_mean(W, self.rotation_start, self.rotation_start + self.rotations.dof)
-        known = np.append(self.network.held, True)
+        known = self.network.blocks < 0  # what is held, and the world
         bodies = None
-        if not kappa.all():
+        if not every(kappa > 0):
             bodies = self._loose_bodies(i[kappa > 0], j[kappa > 0], known)
             known[bodies[bodies >= 0]] = True  # the lowest pose of each keeps its rotation for now
             known[len(self.network.ids) :] = True  # a landmark has none
@@ -120,10 +121,10 @@ class _Guess:
         J = rotation_jacobian(self.group)(Z.params)
         self.H.add_rows(0, (self.d, self.d), J, np.zeros((len(J), self.d)), kappa)
         # One pass finds all rotations, unless some underflow. Those wait for a pass that starts from the ones found.
-        while not known.all() and self.factor.factorize(fixed=known[moving].repeat(self.d)):
+        while not every(known) and self.factor.factorize(fixed=known[moving].repeat(self.d)):
             transposes = self.factor.solve(-self._gradient_from_known(J, kappa, known))
             params, norms = nearest_rotations(self.rotations, transposes.reshape(-1, self.d, self.d))
-            found = np.flatnonzero(norms > LEAST_NORM)
+            found = (norms > LEAST_NORM).nonzero()[0]
             if not len(found):
                 break
             self.set_rotations(moving[found], params.take(found, axis=0))
@@ -143,8 +144,8 @@ class _Guess:
     def _gradient_from_known(self, J: np.ndarray, kappa: np.ndarray, known: np.ndarray) -> np.ndarray:
         """The gradient of the rotations' cost where all those that are not `known` are zero."""
         i, j = self.links.i, self.links.j
-        rows = np.flatnonzero(known[i] != known[j])
-        ends = np.column_stack([i[rows], j[rows]])
+        rows = (known[i] != known[j]).nonzero()[0]
+        ends = np.array([i[rows], j[rows]]).T
         blocks = rotation_gradient(self.group)(J[rows], kappa[rows], self.params[ends], known[ends].astype(float))
         gradient = np.zeros((len(self.network.moving) + 1, self.d, self.d))  # the last block is for what is held
         np.add.at(gradient, self.cliques[rows], blocks)

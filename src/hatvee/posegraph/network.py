@@ -165,7 +165,7 @@ class Network:
     @lazy
     def moving(self) -> np.ndarray:
         """The nodes that are not held."""
-        return np.flatnonzero(~self.held)
+        return (~self.held).nonzero()[0]
 
     @lazy
     def blocks(self) -> np.ndarray:

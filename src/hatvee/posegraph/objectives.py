@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -151,7 +152,7 @@ def loop_error(poses: Any, i: np.ndarray, j: np.ndarray, Z: Any, loops: int) -> 
         return 0.0
     some = slice(None, None, len(i) // SAMPLE | 1)  # an odd stride, since odometry and closures may alternate
     misfits = _rotation_misfit(poses[i[some]], poses[j[some]], Z[some])
-    return float(np.sqrt(np.mean(misfits**2)) * len(i) / loops)
+    return math.sqrt((misfits**2).sum() / misfits.size) * len(i) / loops
 
 
 @jit

@@ -42,7 +42,7 @@ def first_starts(problem: GraphProblem, given: State, given_cost: float) -> list
     if not found:
         return [given]
     costs = [problem.cost(guess) for guess in found]
-    guess = found[np.argmin(costs)]
+    guess = found[costs.index(min(costs))]
     if (1 - DISTINCT) * given_cost > min(costs):
         starts = [guess]
     elif len(network.measurements) == 1 and _in_one_basin(given, guess):

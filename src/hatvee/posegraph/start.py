@@ -59,7 +59,7 @@ def seen_only_by_bearings(network: Network) -> np.ndarray:
     for m, nodes in zip(network.measurements, network.nodes, strict=True):
         if m.kind != "bearing" and ENDS[m.kind][-1] == "landmark":
             wanted[nodes[-1] - count] = False
-    return np.flatnonzero(wanted)
+    return wanted.nonzero()[0]
 
 
 def triangulated(network: Network, state: State, landmarks: np.ndarray) -> State:

@@ -56,7 +56,10 @@ class DirectSolver:
         for count in range(1, REUSE_ITERATIONS + 1):
             if not (iteration.advance() and 0.2 < iteration.length < 5):  # the old factor has the wrong stiffness
                 return None
-            if iteration.decrease < REUSE_MARGIN * negligible or iteration.error <= REUSE_ERROR * iteration.first_error:
+            # An error far below a negligible decrease is harmless, unless the verdict hangs on it.
+            harmless = REUSE_MARGIN * min(negligible, abs(negligible - iteration.decrease))
+            enough = max(REUSE_ERROR * iteration.first_error, harmless)
+            if iteration.decrease < REUSE_MARGIN * negligible or iteration.error <= enough:
                 return Step(iteration.x, iteration.decrease, iteration.decrease)
             on_schedule = REUSE_ERROR ** (count / (REUSE_ITERATIONS + 2))
             if iteration.error > on_schedule * iteration.first_error:

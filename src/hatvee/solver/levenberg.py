@@ -116,8 +116,11 @@ class LevenbergMarquardt:
                 promised = step.decrease(accepted.length)
                 self._settled = step.decrease() < SETTLED * abs(model.point.cost)
                 self._secants.record(model, step, trial.delta, trial.gained, promised)
-                following = trust_region.damping_after_success(damping, trial.gained, promised, accepted.length)
-                self.damping = float(following)
+                if damping:
+                    damping = float(
+                        trust_region.damping_after_success(damping, trial.gained, promised, accepted.length)
+                    )
+                self.damping = damping
                 return True
         self._secants.forget()
         return False

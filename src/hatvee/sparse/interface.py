@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hatvee import memory
-from hatvee.errors import InputError, SingularError
+from hatvee.errors import InputError, SingularError, every
 from hatvee.sparse.pattern import Pattern
 
 # A pivot is vᵀHv, where v moves its coordinate by 1 and lets the earlier ones follow freely.
@@ -137,11 +137,12 @@ class Cholesky(ABC):
         size = self.matrix.pattern.size
         self._valid = False
         diagonal = self.matrix.diagonal()
-        diagonal += _floats(shift, "shift", (size,)) if np.ndim(shift) else np.asarray(shift)
+        shift = np.asarray(shift)
+        diagonal += _floats(shift, "shift", (size,)) if shift.ndim else shift
         held = np.zeros(size, bool) if fixed is None else np.asarray(fixed)
         if held.dtype != bool or held.shape != (size,):
             raise InputError(f"fixed is {held.dtype} of shape {held.shape}; it must be a mask of {size}")
-        if not np.isfinite(diagonal).all():
+        if not every(np.isfinite(diagonal)):
             return False
         diagonal[held] = np.inf  # an infinitely stiff coordinate does not move
         dropped = self._factorize(diagonal, bool(freeze))

@@ -142,7 +142,7 @@ class Layout:
     def row_form(self, rows: int, height: int, slots: np.ndarray) -> RowForm:
         """For a group of so many rows. Two whole blocks are compiled in, and so are many small rows of mixed ones."""
         arity = len(slots) - 1
-        starts = tuple(map(Constant, slots))
+        starts = tuple(map(Constant, slots.tolist()))
         if self.cases and rows >= MANY and arity <= MOST_SLOTS and max(height, *np.diff(slots)) <= WIDEST_CASE:
             return RowForm(Constant(height), Constant(arity), starts)
         if starts == (0, self.unit, 2 * self.unit):

@@ -29,7 +29,7 @@ def minimum_degree(graph: Lists, last: np.ndarray | None = None) -> np.ndarray:
         satellite &= ~last
     if satellite.any():
         graph = without(satellite, graph)
-    hub = np.diff(graph.start) > HUB * math.sqrt(n)
+    hub = graph.start[1:] - graph.start[:-1] > int(HUB * math.sqrt(n))
 
     set_aside = satellite | hub if last is None else satellite | hub | last
     turn = eliminate(graph, ~set_aside)  # from 1 to at most n

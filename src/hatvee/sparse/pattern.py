@@ -27,7 +27,7 @@ class Pattern:
         if self.smallest < 1:
             raise InputError(f"a block has size {self.smallest}; sizes must be 1 or more")
         self.groups = [_checked_cliques(cliques, group, len(self.sizes)) for group, cliques in enumerate(groups)]
-        self.offsets = np.append(0, self.sizes).cumsum()
+        self.offsets = np.concatenate([[0], self.sizes]).cumsum()
         self.size = int(self.offsets[-1])
         self.uniform = self.size == self.smallest * len(self.sizes)  # whether all blocks have one size
         self._slots: dict[tuple[int, ...], np.ndarray] = {}
@@ -76,9 +76,9 @@ class Pattern:
     def _check_widths(self, group: int, given: Sequence[int]) -> None:
         cliques = self.groups[group]
         widths = _integers(given, "widths", 1)
-        if len(widths) != cliques.shape[1] or widths.min(initial=0) < 0:
+        if len(widths) != cliques.shape[1] or any(width < 0 for width in given):
             raise InputError(f"widths is {given}; group {group} has {cliques.shape[1]} slots")
-        if self.uniform and (widths == self.smallest).all():
+        if self.uniform and all(width == self.smallest for width in given):
             return
         wrong = (np.append(self.sizes, 0)[cliques] != widths) & (cliques >= 0)
         if wrong.any():

@@ -66,7 +66,7 @@ def eliminate(graph: Lists, chosen: np.ndarray) -> np.ndarray:
     quotient = _Quotient(
         lists,
         start=graph.start.copy(),
-        length=np.diff(graph.start),
+        length=graph.start[1:] - graph.start[:-1],
         elements=indices(n, 0),
         weight=chosen.astype(lists.dtype),
         degree=indices(n, 0),

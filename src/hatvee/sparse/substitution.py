@@ -65,7 +65,7 @@ def solve(layout: Layout, L: np.ndarray, b: np.ndarray) -> np.ndarray:
     cases = layout.cases_for(b.shape[1])
     factor = _Factor(layout.entries, layout.panels, L, analysis.parent, analysis.panels, cases)  # type: ignore[arg-type]
     shares = analysis.tasks(threads.count(most=int(math.sqrt(len(L) / NUMBERS_PER_THREAD))))
-    taken, done, taken_back, done_back = np.zeros((4, analysis.panels), np.int8)
+    taken, done, taken_back, done_back = [np.zeros(analysis.panels, np.int8) for _ in range(4)]
     calls = []
     for worker, tasks in enumerate(shares):
         # A thread's own subtrees come last in the next one's list, which it therefore takes on the way back.

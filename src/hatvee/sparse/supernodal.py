@@ -132,7 +132,7 @@ class SupernodalCholesky(Cholesky):
             (layout.entries, layout.panels, job, tasks, len(tasks), _scratch(len(analysis.order)))
             for tasks in analysis.tasks(workers)
         )
-        return None if job.failed[0] else np.flatnonzero(diagonal == 0)
+        return None if job.failed[0] else (diagonal == 0).nonzero()[0]
 
     def _solve(self, b: np.ndarray) -> np.ndarray:
         return solve(self._layout, self._values, b)
@@ -145,8 +145,8 @@ class SupernodalCholesky(Cholesky):
 
 
 def _scratch(blocks: int) -> _Scratch:
-    where, heads, levels = np.empty((3, blocks + 1), np.int64)
-    return _Scratch(where, heads, levels, square=np.empty(COLUMNS**2))
+    room = np.empty((3, blocks + 1), np.int64)
+    return _Scratch(where=room[0], heads=room[1], levels=room[2], square=np.empty(COLUMNS**2))
 
 
 @kernel

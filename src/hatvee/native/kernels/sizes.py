@@ -26,7 +26,7 @@ UNROLLED = 1, 2, 3, 6  # the sizes of block that get kernels of their own
 def running(lengths: np.ndarray) -> np.ndarray:
     """Pieces of these lengths."""
     starts = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=starts[1:])
+    lengths.cumsum(out=starts[1:])
     return starts
 
 
