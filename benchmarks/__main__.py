@@ -27,6 +27,7 @@ SECTIONS = [
     "tensors",
     "gpu",
     "rotations",
+    "training",
     "uncertainty",
     "motion",
     "files",

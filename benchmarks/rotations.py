@@ -1,4 +1,4 @@
-"""Rotations in any dimension against SciPy, and `minimize` against pymanopt."""
+"""Rotations in any dimension against SciPy, `minimize` against pymanopt, and pose graphs on SE(n)."""
 
 from bisect import bisect_left
 from functools import partial
@@ -11,7 +11,7 @@ from scipy.linalg import expm, logm
 from scipy.spatial.transform import Rotation
 
 import hatvee as hv
-from benchmarks.timing import Call, Table, compare
+from benchmarks.timing import Call, Row, Table, agree, best, compare
 from hatvee import SO3
 
 rng = np.random.default_rng(0)
@@ -46,11 +46,46 @@ def any_dimension():
         yield compare(f"SO3 nearest rotation, {name}", partial(SO3.from_matrix, M, project=True), peers)
 
 
-def joint_diagonalisation(n=50, count=20, noise=0.01, same_cost=1e-9):
-    G, E = hv.SO(n), rng.standard_normal((count, n, n))
-    Q = G.random(rng=rng).as_matrix()
+def against_pymanopt(n, cost, gradient, hessian, on_tensors, same_cost=1e-9):
+    """The rows for one cost of the matrix R. Every side stops at its first iteration that reaches the minimum."""
+
+    def ours(*given, **options):
+        return hv.minimize(lambda R: cost(R.as_matrix()), hv.SO(n).identity(), *given, **options)
+
+    manifold = pymanopt.manifolds.SpecialOrthogonalGroup(n)
+    wrap = pymanopt.function.numpy(manifold)
+    by_hand = pymanopt.Problem(manifold, wrap(cost), euclidean_gradient=wrap(gradient), euclidean_hessian=wrap(hessian))
+    automatic = pymanopt.Problem(manifold, pymanopt.function.pytorch(manifold)(on_tensors))
+
+    def theirs(problem, Optimizer, **options):
+        return Optimizer(verbosity=0, **options).run(problem, initial_point=np.eye(n))
+
+    def to_goal(solve):
+        limits = range(1, solve().iterations + 1)
+        first = bisect_left(limits, True, key=lambda limit: bool(solve(max_iterations=limit).cost <= goal))
+        return Call(partial(solve, max_iterations=first + 1), lambda result: result.cost)
+
+    def peers(problem):
+        optimizers = ConjugateGradient, TrustRegions
+        return {f"pymanopt {each.__name__}": to_goal(partial(theirs, problem, each)) for each in optimizers}
+
+    goal = ours().cost * (1 + same_cost)
+    until_goal = partial(ours, callback=lambda result: result.cost <= goal)
+    traced = Call(until_goal, lambda result: result.cost)
+    given = Call(partial(until_goal, lambda R: gradient(R.as_matrix())), lambda result: result.cost)
+    peers_by_hand = peers(by_hand)
+    yield compare(f"SO({n}), automatic derivatives on both sides", traced, peers(automatic), 2 * same_cost)
+    yield compare(f"SO({n}), derivatives by hand on both sides", given, peers_by_hand, 2 * same_cost)
+    yield compare(f"SO({n}), automatic against derivatives by hand", traced, peers_by_hand, 2 * same_cost)
+
+
+def joint_diagonalisation(n=50, count=20, noise=0.01):
+    rng = np.random.default_rng(0)
+    E = rng.standard_normal((count, n, n))
+    Q = hv.SO(n).random(rng=rng).as_matrix()
     C = Q * rng.standard_normal((count, 1, n)) @ Q.T + noise * (E + E.swapaxes(-1, -2))
     total = np.sum(C**2)
+    tensor = torch.tensor(C)
 
     def cost(R):
         return total - np.sum(np.sum(R * (C @ R), axis=1) ** 2)
@@ -63,37 +98,70 @@ def joint_diagonalisation(n=50, count=20, noise=0.01, same_cost=1e-9):
         CR, CV = C @ R, C @ V
         return -4 * np.sum(CV * np.sum(R * CR, axis=1)[:, None] + 2 * CR * np.sum(V * CR, axis=1)[:, None], axis=0)
 
-    def ours(*given, **options):
-        return hv.minimize(lambda R: cost(R.as_matrix()), G.identity(), *given, **options)
+    def on_tensors(R):
+        return total - ((R * (tensor @ R)).sum(1) ** 2).sum()
 
-    manifold = pymanopt.manifolds.SpecialOrthogonalGroup(n)
-    wrap = pymanopt.function.numpy(manifold)
-    problem = pymanopt.Problem(manifold, wrap(cost), euclidean_gradient=wrap(gradient), euclidean_hessian=wrap(hessian))
-    tensor = torch.tensor(C)
-    on_tensors = pymanopt.function.pytorch(manifold)(lambda R: total - ((R * (tensor @ R)).sum(1) ** 2).sum())
-    automatic = pymanopt.Problem(manifold, on_tensors)
-
-    def theirs(problem, Optimizer, **options):
-        return Optimizer(verbosity=0, **options).run(problem, initial_point=np.eye(n))
-
-    def to_goal(solve):
-        """The solve, stopped at its first iteration that reaches the goal."""
-        limits = range(1, solve().iterations + 1)
-        first = bisect_left(limits, True, key=lambda limit: bool(solve(max_iterations=limit).cost <= goal))
-        return Call(partial(solve, max_iterations=first + 1), lambda result: result.cost)
-
-    goal = ours().cost * (1 + same_cost)
-    by_hand = [lambda R: gradient(R.as_matrix())]
-    for name, given, their_problem in [
-        ("automatic derivatives on both sides", [], automatic),
-        ("derivatives by hand on both sides", by_hand, problem),
-        ("automatic against derivatives by hand", [], problem),
-    ]:
-        peers = {
-            f"pymanopt {Optimizer.__name__}": to_goal(partial(theirs, their_problem, Optimizer))
-            for Optimizer in (ConjugateGradient, TrustRegions)
-        }
-        yield compare(f"SO({n}), {name}", to_goal(partial(ours, *given)), peers, 2 * same_cost)
+    yield from against_pymanopt(n, cost, gradient, hessian, on_tensors)
 
 
-TABLES = [Table(any_dimension, least=1), Table(joint_diagonalisation, least=2)]
+def independent_components(n=32, count=2000):
+    """Whitened mixtures of Laplace sources, under the contrast log cosh."""
+    rng = np.random.default_rng(0)
+    mixed = rng.laplace(size=(count, n)) @ rng.standard_normal((n, n))
+    X = np.linalg.svd(mixed - mixed.mean(0), full_matrices=False)[0] * count**0.5
+    tensor = torch.tensor(X)
+
+    def cost(R):
+        return np.sum(np.log(np.cosh(X @ R))) / count
+
+    def gradient(R):
+        return X.T @ np.tanh(X @ R) / count
+
+    def hessian(R, V):
+        return X.T @ (X @ V / np.cosh(X @ R) ** 2) / count
+
+    def on_tensors(R):
+        return (tensor @ R).cosh().log().sum() / count
+
+    yield from against_pymanopt(n, cost, gradient, hessian, on_tensors)
+
+
+def pose_graph(G, poses=500, edges=1500):
+    """The solve of a ring whose closures span up to ten poses, from a start near the truth."""
+    rng = np.random.default_rng(0)
+    truth = G.random(poses, rng)
+    i = np.concatenate([np.arange(poses), rng.integers(poses, size=edges - poses)])
+    j = (i + np.concatenate([np.ones(poses, int), rng.integers(2, 10, edges - poses)])) % poses
+    Z = truth[i].between(truth[j]) + 0.02 * rng.standard_normal((edges, G.dof))
+    start = truth + 0.1 * rng.standard_normal((poses, G.dof))
+
+    def solve():
+        problem = hv.Problem()
+        x = problem.variable(start)
+        problem.fix(x[0])
+        problem.add(edge_error, x[i], x[j], Z, sigma=0.02)
+        return problem.solve()
+
+    # At the minimum, the cost is about the number of residuals less that of the unknowns.
+    agree(f"the cost of the graph on {G}", solve().cost, (edges - poses + 1) * G.dof, 0.1)
+    return Call(solve)
+
+
+@hv.jit
+def edge_error(a, b, z):
+    return a.between(b) - z
+
+
+def graphs_in_any_dimension():
+    """No peer has SE(n), so each stands beside the same graph on SE3."""
+    for G in hv.SO(5), hv.SE(4), hv.SE(5), hv.SE(6):
+        seconds, in_space = best(pose_graph(G), pose_graph(hv.SE3))
+        yield Row(f"{G}, 1,500 edges", seconds, "SE3", in_space)
+
+
+TABLES = [
+    Table(any_dimension, least=1),
+    Table(joint_diagonalisation, least=2),
+    Table(independent_components, least=2),
+    Table(graphs_in_any_dimension, against="Beside"),
+]

@@ -178,6 +178,9 @@ def test_a_stall_is_not_convergence():
         ((SO3.identity(), np.sum), {}, "functions"),
         ((np.sum, [1.0]), {"tolerance": 0.0}, "tolerance"),
         ((np.sum, [1.0]), {"max_iterations": -1}, "max_iterations"),
+        ((np.sum, [1.0]), {"callback": 3}, "callback is 3"),
+        ((np.sum, [1.0]), {"retraction": "qr"}, "'exp' or 'cayley'"),
+        ((np.sum, [1.0]), {"retraction": "cayley"}, r"an array; it is for SO\(n\) only"),
     ],
 )
 def test_bad_input_is_named(arguments, options, message):
@@ -188,3 +191,54 @@ def test_bad_input_is_named(arguments, options, message):
 @pytest.mark.filterwarnings("error")
 def test_a_cost_that_underflows_warns_of_nothing():
     assert hv.minimize(lambda x: np.exp(-x), 0.0).cost < 1e-300
+
+
+@pytest.mark.parametrize("given", [False, True])
+@pytest.mark.parametrize(("n", "shape"), [(2, ()), (3, (2,)), (4, ()), (12, ()), (6, (2, 2))])
+def test_cayleys_retraction_finds_the_same_minimum(n, shape, given, rng):
+    M = rng.normal(size=(*shape, n, n))
+    gradient = (lambda R: -M) if given else None
+    result = hv.minimize(lambda R: -np.sum(M * R.as_matrix()), SO(n).identity(shape), gradient, retraction="cayley")
+    assert result.converged, result.reason
+    assert_allclose(result.x.as_matrix(), nearest(M), rtol=0, atol=1e-9)
+
+
+def test_cayleys_retraction_crosses_a_half_turn():
+    M = np.diag([-1.0, -1, -1, -1, 1])
+    result = hv.minimize(lambda R: -np.sum(M * R.as_matrix()), SO(5).identity(), retraction="cayley")
+    assert result.converged
+    assert_allclose(result.x.as_matrix(), M, rtol=0, atol=1e-9)
+
+
+def test_a_callback_sees_each_iteration_and_may_stop_the_search():
+    seen = []
+    whole = hv.minimize(rosen, [-1.2, 1], rosen_der, callback=lambda result: seen.append(result) or 1)
+    assert whole.converged and [result.iterations for result in seen] == list(range(1, whole.iterations + 1))
+    assert_array_equal([rosen(result.x) for result in seen], whole.history[1:])
+
+    stopped = hv.minimize(rosen, [-1.2, 1], rosen_der, callback=lambda result: result.cost < 1)
+    assert not stopped.converged and "callback" in stopped.reason
+    assert stopped.iterations == np.argmax(whole.history < 1)
+    assert_array_equal(stopped.x, seen[stopped.iterations - 1].x)
+
+
+def test_independent_components(rng):
+    """So many samples that the cost runs on whole arrays, with its elementwise chains compiled."""
+    Q = SO(6).random(rng=rng).as_matrix()
+    X = rng.laplace(size=(5000, 6)) @ Q.T
+    weights = rng.uniform(0.5, 1.5, (5000, 1))
+
+    def contrast(R):
+        Y = X @ R.as_matrix()
+        return np.sum(
+            weights * np.where(abs(Y) < 3, np.log(np.cosh(Y)), np.log(np.cosh(3)) + np.tanh(3) * (abs(Y) - 3))
+        )
+
+    def gradient(R):
+        return X.T @ (weights * np.tanh(np.clip(X @ R.as_matrix(), -3, 3)))
+
+    start = SO(6).from_matrix(Q) + 0.1 * rng.normal(size=15)
+    traced = hv.minimize(contrast, start)
+    assert traced.converged and traced.x.approx_equal(solved(contrast, start, gradient), 1e-9)
+    assert_allclose(traced.cost, contrast(traced.x), rtol=1e-13)
+    assert_allclose(traced.x.as_matrix(), Q, atol=0.1)

@@ -50,6 +50,17 @@ def test_arctangent(dtype, rng):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+def test_exponential(dtype, rng):
+    info, exp = np.finfo(dtype), Formula(np.exp, ())
+    whole_range = rng.uniform(np.log(info.smallest_subnormal), np.log(info.max) - 1e-3, 20000)
+    x = np.concatenate([whole_range, rng.normal(size=20000)]).astype(dtype)
+    exact = np.exp(x.astype(np.longdouble))
+    assert (abs(exp(x) - exact) <= info.eps * exact + info.smallest_subnormal).all()
+    special = exp(np.array([0, 1e4, -1e4, np.inf, -np.inf, np.nan], dtype))
+    np.testing.assert_array_equal(special, [1, np.inf, 0, np.inf, 0, np.nan])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_logarithm(dtype, rng):
     info, log = np.finfo(dtype), Formula(np.log, ())
     near_one = 1 + rng.choice([-1, 1], 20000) * 10 ** rng.uniform(np.log10(info.eps), -0.1, 20000)

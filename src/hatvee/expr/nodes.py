@@ -285,6 +285,11 @@ def as_node(value: Any) -> Node:
     raise TraceError(f"{value!r:.80} stands where a formula needs real numbers")
 
 
+def is_condition(node: Node) -> bool:
+    """Whether the node holds truth values, and not numbers."""
+    return node.op in CONDITIONS or (node.op == "reshape" and is_condition(node.args[0]))
+
+
 def condition(value: object) -> Node:
     if isinstance(value, Node) and value.op in CONDITIONS:
         return value

@@ -150,7 +150,7 @@ class _AtBase(torch.autograd.Function):
         base, offset = context.saved_tensors
         if torch.is_grad_enabled():  # a second derivative may follow, and that does depend on the retraction
             moved = element._moved(base.detach(), offset)
-            return None, None, *torch.autograd.grad(moved, offset, cotangent, create_graph=True)
+            return None, None, torch.autograd.grad(moved, offset, cotangent, create_graph=True)[0]
         square = (element.manifold.matrix_size,) * 2
         return (
             None,

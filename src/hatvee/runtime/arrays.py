@@ -67,7 +67,7 @@ class Arrays:
             return lambda x: x.reshape(_lead(x, node.ranks[0]) + node.tail)
         if op == "broadcast":
             return lambda x: self.xp.broadcast_to(x, _lead(x, len(node.tail)) + node.tail)
-        if op == "transpose" and detail == (-1, -2):
+        if op == "transpose" and detail == (*range(-len(detail), -2), -1, -2):
             return lambda x: x.swapaxes(-1, -2)
         if op == "transpose":
             return lambda x: self.xp.moveaxis(x, detail, tuple(range(-len(detail), 0)))

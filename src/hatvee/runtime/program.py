@@ -17,6 +17,7 @@ from hatvee.expr.scalars import Line
 from hatvee.lazy import lazy
 from hatvee.runtime.arrays import Arrays
 from hatvee.runtime.cutting import cut
+from hatvee.runtime.fusing import fused
 from hatvee.runtime.rolling import rolled
 from hatvee.runtime.unrolling import is_light, unroll
 
@@ -122,6 +123,14 @@ class Program:
         return Halves(Program(Graph(parts.inputs, parts.rest.inputs[-1:]), line=parts.line), parts.rest)
 
     @lazy
+    def _rest(self) -> Graph:
+        return fused(self.halves.rest, lambda chain: Program(chain)._run_chain)
+
+    def _run_chain(self, *arrays: np.ndarray) -> np.ndarray:
+        (result,) = self.run(arrays, arrays[0].dtype) or ()
+        return result
+
+    @lazy
     def _piece(self) -> int:
         """How many elements to work on at once."""
         rest = self.halves.rest
@@ -129,7 +138,8 @@ class Program:
         return max(_PIECE // max(1, *(node.size for node in made)), 1)
 
     def _run_arrays(self, rows: list[np.ndarray], count: int, dtype: np.dtype) -> list[np.ndarray] | None:
-        front, rest = self.halves
+        front = self.halves.front
+        rest = self._rest
         inputs = self.graph.inputs
         results = [np.empty((count, *y.shape), dtype) for y in rest.outputs]
         for start in range(0, count, self._piece):

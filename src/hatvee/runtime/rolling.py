@@ -16,7 +16,7 @@ import numpy as np
 
 from hatvee.expr import Shape, step
 from hatvee.expr.graph import Graph, repeat
-from hatvee.expr.nodes import CONDITIONS, Node, condition, gather, literal, positions, symbol, take
+from hatvee.expr.nodes import CONDITIONS, Node, condition, gather, is_condition, literal, positions, symbol, take
 from hatvee.expr.scalars import Line
 from hatvee.runtime.arrays import Arrays, work
 from hatvee.runtime.flattening import flat
@@ -171,7 +171,7 @@ class _Loop:
 
 def _joined(nodes: Sequence[Node]) -> Node:
     """The numbers of the nodes, end to end. A condition becomes 0 or 1."""
-    numbers = [Node("where", (x, literal(1), literal(0)), (0, 0, 0), ()) if _is_condition(x) else x for x in nodes]
+    numbers = [Node("where", (x, literal(1), literal(0)), (0, 0, 0), ()) if is_condition(x) else x for x in nodes]
     return gather(numbers, np.arange(sum(node.size for node in nodes)))
 
 
@@ -202,8 +202,4 @@ def _places(shapes: list[Shape]) -> list[np.ndarray]:
 
 
 def _like(original: Node, numbers: Node) -> Node:
-    return condition(numbers) if _is_condition(original) else numbers
-
-
-def _is_condition(node: Node) -> bool:
-    return node.op in CONDITIONS or (node.op == "reshape" and _is_condition(node.args[0]))
+    return condition(numbers) if is_condition(original) else numbers

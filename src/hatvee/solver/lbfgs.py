@@ -36,9 +36,14 @@ class Iterate(NamedTuple):
 class Objective(Protocol):
     unit: float
     """The least size that a number of the variable counts as having."""
+    reach: float
+    """The longest step that a line search should try first."""
 
     def moved(self, point: Iterate, step: np.ndarray) -> Iterate | None:
         """X ⊕ step, or None if the cost has no value there."""
+
+    def gradient_at(self, point: Iterate, step: np.ndarray) -> np.ndarray | None:
+        """Only the gradient at X ⊕ step, or None if it has no value there."""
 
     def onward(self, before: Iterate, after: Iterate, step: np.ndarray) -> np.ndarray:
         """The step, in the coordinates of the point where it ends."""
@@ -162,7 +167,7 @@ class LBFGS:
             return None
         too_short = 0.0
         too_long = math.inf
-        t = 1.0
+        t = min(1.0, self.objective.reach / norm(direction))
         for _ in range(TRIALS):
             step = t * direction
             trial = self.objective.moved(self.point, step)
@@ -201,8 +206,9 @@ class LBFGS:
         point = self.point
         bound = np.zeros_like(self._bound)
         for _ in range(PROBES):
-            if near := self.objective.moved(point, self.tolerance * self.objective.jitter(point, least, self._rng)):
-                bound = np.maximum(bound, abs(near.gradient - point.gradient))
+            near = self.objective.gradient_at(point, self.tolerance * self.objective.jitter(point, least, self._rng))
+            if near is not None:
+                bound = np.maximum(bound, abs(near - point.gradient))
             if 0 < 1e4 * bound.max() < abs(point.gradient).max():  # so far off that a rough bound will do
                 bound[:] = bound.max() / 50
                 break
@@ -233,8 +239,8 @@ class LBFGS:
         h = 1e-6 * self._size()
 
         def times_hessian(v: np.ndarray) -> np.ndarray | None:
-            near = self.objective.moved(point, h * v)
-            return None if near is None else (near.gradient - point.gradient) / h
+            near = self.objective.gradient_at(point, h * v)
+            return None if near is None else (near - point.gradient) / h
 
         spectrum = lanczos(times_hessian, self._rng.standard_normal(point.gradient.size))
         if spectrum is None or not spectrum.least < -1e-6 * spectrum.greatest:

@@ -46,9 +46,9 @@ def step(X: R, tau: Array) -> R:
     return _element(X, _mended(_by_solving(M, B) if moved is None else moved))
 
 
-def velocity(group: type[Rotation], tau: np.ndarray) -> np.ndarray:
-    """The local velocity of Cay(t τ^) at t = 1, which is (I - A²/4)⁻¹ A."""
-    A = layout.hat(tau, group.matrix_size)
+def velocity(X: Rotation, tau: np.ndarray) -> np.ndarray:
+    """The local velocity of X Cay(t τ^) at t = 1, which is (I - A²/4)⁻¹ A."""
+    A = layout.hat(tau, X.matrix_size)
     return layout.vee_of_difference(np.linalg.solve(identity_like(A) - A @ A / 4, A)) / 2
 
 

@@ -105,11 +105,15 @@ def unwound(A: Array, v: Array) -> Array:
     return integral_inverse(A, v)
 
 
-def _pull_unwinding_slope(C: Array, slope: Array, *args: Array) -> tuple[Array, ...]:
+def _pull_unwinding_slope(C: Array, slope: Array, c: Array, A: Array, v: Array) -> tuple[Array, Array, Array]:
     def by_definition(c: Array, A: Array, v: Array) -> Array:
         return part(pull(lambda A: integral_inverse(A, v), A, c))
 
-    return tuple(pull(lambda x, k=k: by_definition(*args[:k], x, *args[k + 1 :]), args[k], C) for k in range(3))
+    return (
+        pull(lambda c: by_definition(c, A, v), c, C),
+        pull(lambda A: by_definition(c, A, v), A, C),
+        pull(lambda v: by_definition(c, A, v), v, C),
+    )
 
 
 @_with_pullback(_pull_unwinding_slope)

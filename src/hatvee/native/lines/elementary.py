@@ -1,4 +1,4 @@
-"""The graph's operations on vectors. Sine, cosine, arctangent and logarithm are inline polynomials, good to 2 ulp."""
+"""The graph's operations on vectors. Sine, cosine, arctangent, exp and log are inline polynomials, good to 2 ulp."""
 
 from __future__ import annotations
 
@@ -64,6 +64,8 @@ def emit(code: LaneFunction, op: str, args: list[ir.Value]) -> ir.Value:
         return code.select(*args)
     if op == "arctan2":
         return _arctan2(code, *args)
+    if op == "exp":
+        return _exp(code, args[0])
     if op == "log":
         return _log(code, args[0])
     if op in ("sin", "cos"):
@@ -121,6 +123,23 @@ def _sine_and_cosine(code: LaneFunction, angle: ir.Value) -> tuple[ir.Value, ir.
     odd = abs(k).equals(1)
     sign = 1 - abs(k)  # for an even k
     return code.where(odd, k * cosine, sign * sine), code.where(odd, -(k * sine), sign * cosine)
+
+
+def _exp(code: LaneFunction, x: ir.Value) -> ir.Value:
+    info = np.finfo(code.dtype)
+
+    # x = k log 2 + r, with log 2 in two pieces. The product of k with the first is exact.
+    k = code.intrinsic("rint", x * float(1 / _LOG_TWO))
+    short = round(_LOG_TWO * 2**12) / 2**12
+    r = x - k * short - k * float(_LOG_TWO - Fraction(short))
+    terms = 12 if code.scalar == ir.DOUBLE else 6
+    near_one = 1 + (r + r * r * _horner(r, [1 / math.factorial(n + 2) for n in range(terms)]))
+
+    # The sum leaves k plus the exponent's bias in the last bits, and the shift makes that the exponent of 2ᵏ.
+    biased = code.cast("bitcast", k + (2.0**info.nmant + info.maxexp - 1), ir.vector(code.lanes, f"i{info.bits}"))
+    power = code.cast("bitcast", code.binary("shl", biased, info.nmant), code.vector)
+    ordinary = abs(k) < -info.minexp
+    return code.rarely(~ordinary, lambda: code.each("exp", x), near_one * power)
 
 
 def _log(code: LaneFunction, x: ir.Value) -> ir.Value:
