@@ -148,6 +148,15 @@ def test_a_bound_at_which_the_residual_has_no_value_is_not_reached():
     assert solution[x] == pytest.approx(np.exp(-3))
 
 
+def test_a_bound_with_an_infinite_slope_still_holds_its_variable():
+    problem = hv.Problem()
+    x = problem.variable(4.0, lower=0)
+    problem.add(lambda x: np.sqrt(x) + 1, x)
+    solution = problem.solve()
+    assert solution.converged and solution[x] < 1e-15
+    assert solution.covariance(x) < 1e-14
+
+
 def test_bounded_and_unbounded_variables_of_one_kind_mix():
     problem = hv.Problem()
     free = problem.variable(np.zeros(2), scalar=True)

@@ -89,6 +89,7 @@ class Surroundings:
         room = self.system.space.room(self.values)
         return self.system.space.fixed | (room.lower == 0) | (room.upper == 0)
 
+    @np.errstate(all="ignore")  # a Jacobian need not be finite on a bound
     def active_set(self, estimates: np.ndarray | None) -> ActiveSet:
         """From a solve's `estimates` of the multipliers, or else from which entries touch their limits."""
         active = np.zeros(0, bool)

@@ -34,6 +34,7 @@ UNMOVED = 1e-7  # a cost that changes by less than this fraction of the penaltie
 
 CONVERGED = Verdict(True, "the constraints hold, and no step along them gains more than the tolerance")
 INFEASIBLE = Verdict(False, "infeasible: no point near this one meets the constraints")
+STUCK = Verdict(False, "infeasible, or stalled at a kink: no step from here lowers the violations")
 DEGENERATE = Verdict(
     False,
     "stalled: the constraints hold, but no multipliers balance the cost, as where their gradients vanish or align",
@@ -104,7 +105,7 @@ class AugmentedLagrangian:
         self._finish_by_projection(at_minimum)
         self._finish_stalled(settled, round_.failures)
         unmoved = abs(cost - cost_before) <= UNMOVED * round_.paid
-        self._give_up(self._penalties.are_futile(strain, strain_before, unmoved & ~settled))
+        self._give_up(self._penalties.are_futile(strain, strain_before, unmoved & ~settled), round_)
 
         if self.running.any():
             self._penalties.stiffen(self.running & (at_minimum | ~settled), strain, strain_before)
@@ -179,9 +180,11 @@ class AugmentedLagrangian:
             return
         ledger = self._ledger
         there, travelled = project(self._here, self._multipliers, self._penalties.of_entries(parts))
+        errors = there.errors(self._multipliers)
+        unpaid = self._total(abs(self._multipliers) * errors)  # what removing those errors would add to the cost
         rounding = self._total(self._penalties.stiffness * there.rounding**2)
-        near = travelled <= self._negligible() / TIGHTER + rounding
-        feasible = self._total(~(there.errors(self._multipliers) <= FEASIBLE)) == 0
+        near = travelled + unpaid <= self._negligible() / TIGHTER + rounding
+        feasible = self._total(~(errors <= FEASIBLE)) == 0
         met = parts & near & feasible
         ledger.running[met] = False
         ledger.converged[met] = True
@@ -199,10 +202,13 @@ class AugmentedLagrangian:
             if self.running[part] and self._stalls[part] >= STALLS:
                 self._ledger.finish(part, verdict)
 
-    def _give_up(self, parts: np.ndarray) -> None:
+    def _give_up(self, parts: np.ndarray, last: _Round) -> None:
         violated = self._total(self._violations()) > 0
         for part in np.flatnonzero(self.running & parts).tolist():
-            self._ledger.finish(part, INFEASIBLE if violated[part] else DEGENERATE)
+            if violated[part]:
+                self._ledger.finish(part, STUCK if part in last.failures else INFEASIBLE)
+            else:
+                self._ledger.finish(part, DEGENERATE)
 
     def _violations(self) -> np.ndarray:
         """Those that a converged solution may not have."""

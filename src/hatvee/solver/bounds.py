@@ -45,7 +45,7 @@ def is_blocked(x: Array, lower: Array, upper: Array, gradient: Array) -> Array:
 
 def moved(x: Array, delta: Array, lower: Array, upper: Array) -> Array:
     """x + δ within the bounds. A step of the distance to a bound ends exactly on it, however the sum rounds."""
-    inside = Box(lower, upper).clip(x + delta)
+    inside = Box(lower, upper).clip(x + np.where(np.isnan(delta), 0.0, delta))
     return np.where(delta <= lower - x, lower, np.where(delta >= upper - x, upper, inside))
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from itertools import accumulate
 
 import numpy as np
@@ -19,7 +18,7 @@ from hatvee.groups import Array
 from hatvee.lazy import lazy
 from hatvee.runtime import Formula
 from hatvee.solver.bounds import Box, read_box, read_limit
-from hatvee.solver.kernels import residual_kernels
+from hatvee.solver.kernels import Kernels
 from hatvee.solver.linear_rows import LinearRows
 from hatvee.solver.rows import Rows
 from hatvee.solver.space import Values
@@ -99,7 +98,7 @@ class Constraints:
         columns = [split(vector, self.shapes) for vector in (limits.lower, limits.upper, np.sqrt(stiffness))]
         penalties = []
         for rows, form, lower, upper, root in zip(self.groups, self.forms, *columns, strict=True):
-            kernels = residual_kernels(_excess(form.residual.formula, form.root_shape), form.kinds, form.root_shape)
+            kernels = rows.kernels.linearized.derived(_penalty_kernels, form.residual.formula)
             data = [*rows.data[:-1], lower, upper, root]
             penalties.append(replace(rows, kernels=kernels, data=data, one_sided=bool((lower < upper).any())))
         return penalties
@@ -128,16 +127,32 @@ class Constraints:
         return ", ".join(words)
 
 
-@lru_cache(maxsize=1024)
-def _excess(function: Formula, shape: tuple[int]) -> Formula:
-    """How far a function lies beyond the limits that follow its own arguments. On a limit, it keeps its slope."""
+def _penalty_kernels(linearized: Formula, function: Formula) -> Kernels:
+    """The kernels of how far a function lies beyond its limits, which follow its own arguments, before the root.
 
-    def excess(*args: Array) -> Array:
-        *arguments, lower, upper = args
-        c = np.ravel(function(*arguments))
+    The function's own Jacobian is masked, which takes half the operations of differentiating the excess.
+    """
+    entries = linearized.shapes[-1]
+
+    def excess(c: Array, lower: Array, upper: Array) -> Array:
         return np.where((lower < c) & (c < upper), 0.0, c - np.where(c <= lower, lower, upper))
 
-    return Formula(excess, *function.shapes, shape, shape, name=function.name)
+    def residuals(*args: Array) -> tuple[Array, Array]:
+        *arguments, lower, upper, root = args
+        e = excess(np.ravel(function(*arguments)), lower, upper)
+        return e, root * e
+
+    def square(*args: Array) -> Array:
+        return np.sum(residuals(*args)[1] ** 2)
+
+    def masked(*args: Array) -> tuple[Array, Array]:
+        *arguments, lower, upper, root = args
+        c, A = linearized(*arguments, np.ones(entries))
+        slopes = np.where((lower < c) & (c < upper), 0.0, root)  # on a limit, an entry keeps its slope
+        return root * excess(c, lower, upper), slopes[:, None] * A
+
+    shapes = (*function.shapes, entries, entries, entries)
+    return Kernels(*(Formula(f, *shapes, name=function.name) for f in (residuals, square, masked)))
 
 
 @dataclass(frozen=True, eq=False)

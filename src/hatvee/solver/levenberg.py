@@ -199,7 +199,11 @@ class LevenbergMarquardt:
     def _take_last_step(self, step: Step, trial: Trial) -> None:
         cost = self.point.cost
         if stopping.is_worth_last_step(step.decrease(), trial.gained, cost, self._tolerance, cost == self._start_cost):
-            self.point = self._improve_by_secants(step, trial).point or self.point
+            best = self._improve_by_secants(step, trial)
+            if self.system.space.boxes:  # on a bound, the Jacobian may well be infinite, as that of √x is at 0
+                self._move_to(best)
+            else:
+                self.point = best.point or self.point
 
     def _stalled(self, cause: str) -> Verdict:
         if stopping.is_exact_fit(self.point.cost, self._start_cost, stopping.NEARLY_ZERO_COST):

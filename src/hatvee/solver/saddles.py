@@ -1,6 +1,6 @@
-"""The saddle probe of `probes.py`, for many small parts at once.
+"""The probes of `probes.py` for saddles, slopes and plateaus, for many small parts at once.
 
-It only looks. A part at which it finds anything goes on in the general loop, which knows what to do about it.
+They only look. A part at which they find anything goes on in the general loop, which knows what to do about it.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from hatvee.solver import stopping
-from hatvee.solver.probes import BOWL, DIFFERENCE, ESCAPES, probe_scales
+from hatvee.solver.probes import BOWL, DIFFERENCE, ESCAPES, RETREATS, probe_scales
 
 
 class Points(NamedTuple):
@@ -54,6 +54,19 @@ def may_be_slope(points: Points, sampler: Sampler, tolerance: float) -> np.ndarr
     return ~bottom | _may_fall(points, sampler, tolerance, scales, hessians)
 
 
+def may_be_plateau(points: Points, movable: np.ndarray, sampler: Sampler, tolerance: float) -> np.ndarray:
+    """For each part, whether another value of a `movable` coordinate that has lost its effect lowers the cost."""
+    idle = movable & stopping.is_idle(points.diagonal, points.magnitudes, points.cost[:, None])
+    fractions = np.concatenate([RETREATS, -RETREATS])[:, None]
+    suspect = np.zeros(len(idle), bool)
+    for j, axis in enumerate(np.eye(idle.shape[1])):
+        if (which := np.flatnonzero(idle[:, j])).size:
+            steps = fractions * (axis * points.magnitudes[which])[:, None]
+            gains, margins = _gains(points, sampler, tolerance, which, steps)
+            suspect[which] |= (gains > margins).any(axis=1)
+    return suspect
+
+
 def _may_fall(
     points: Points, sampler: Sampler, tolerance: float, scales: np.ndarray, hessians: np.ndarray
 ) -> np.ndarray:
@@ -80,13 +93,20 @@ def _falls_along(
     points: Points, sampler: Sampler, tolerance: float, which: np.ndarray, directions: np.ndarray
 ) -> np.ndarray:
     """Whether ever longer steps make the cost fall notably before it rises."""
+    gains, margins = _gains(points, sampler, tolerance, which, ESCAPES[:, None] * directions[:, None])
+    has_risen = np.logical_or.accumulate(~(gains >= -margins), axis=1)
+    return np.asarray(((gains > margins) & ~has_risen).any(axis=1))
+
+
+def _gains(
+    points: Points, sampler: Sampler, tolerance: float, which: np.ndarray, steps: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """How far the cost falls after each step, and the least change that counts there."""
     cost = points.cost[which, None]
-    steps = ESCAPES[:, None] * directions[:, None]
     gains = cost - sampler.costs(which, steps)
     last_digits = stopping.last_digit_costs(points.diagonal[which, None], points.magnitudes[which, None], steps)
     margins = stopping.least_change(cost, stopping.rounding_error(cost, np.sum(last_digits, axis=-1)), tolerance)
-    has_risen = np.logical_or.accumulate(~(gains >= -margins), axis=1)
-    return ((gains > margins) & ~has_risen).any(axis=1)
+    return gains, np.asarray(margins)
 
 
 def _is_definite(matrices: np.ndarray) -> np.ndarray:

@@ -217,15 +217,14 @@ def _examine(layout: Layout, s: State, diagonal: Array, delta: Array, factor: Fa
     magnitudes = layout.magnitudes(s.point)
     error = stopping.rounding_error(s.cost, np.sum(stopping.last_digit_costs(diagonal, magnitudes, delta)))
     movable = ~layout.held(s)
-    saddle = np.any(movable & stopping.is_soft(diagonal, s.cost))
-    blind = np.any(movable & ((diagonal == 0) | stopping.is_idle(diagonal, magnitudes, s.cost)))
-    slope = False
+    weak = stopping.is_soft(diagonal, s.cost) | stopping.is_idle(diagonal, magnitudes, s.cost)
+    doubt = np.where(np.any(movable & weak), codes.SADDLE, codes.NO_DOUBT)
     if factor:
         scale = np.abs(s.cost) + _dot(diagonal * delta, delta)  # the errors of V let the step's own slope leak in
         sloped = is_sloped(factor.V @ s.gradient, (factor.V * factor.V) @ diagonal, scale, s.tolerance)
-        saddle = saddle | np.any(factor.free)
-        slope = np.any(factor.free & sloped)
-    doubt = np.where(blind, codes.BLIND, np.where(slope, codes.SLOPE, np.where(saddle, codes.SADDLE, codes.NO_DOUBT)))
+        doubt = np.where(np.any(factor.free), codes.SADDLE, doubt)
+        doubt = np.where(np.any(factor.free & sloped), codes.SLOPE, doubt)
+    doubt = np.where(np.any(movable & (diagonal == 0)), codes.BLIND, doubt)
     return s._replace(error=error, doubt=np.where(stopping.is_all_rounding(s.cost, error), codes.NO_DOUBT, doubt))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from hatvee.lazy import lazy
 from hatvee.solver import saddles, stopping
 from hatvee.solver.bounds import Box, is_blocked
 from hatvee.solver.lanes.driver import Driver
@@ -22,11 +23,15 @@ class Neighbourhoods:
         self._tolerance = tolerance
 
     def may_be_saddle(self) -> np.ndarray:
-        return saddles.may_be_saddle(self._points(), self, self._tolerance)
+        return saddles.may_be_saddle(self._points, self, self._tolerance) | self._may_be_plateau()
 
     def may_be_slope(self) -> np.ndarray:
-        return saddles.may_be_slope(self._points(), self, self._tolerance)
+        return saddles.may_be_slope(self._points, self, self._tolerance) | self._may_be_plateau()
 
+    def _may_be_plateau(self) -> np.ndarray:
+        return saddles.may_be_plateau(self._points, ~self._layout.held(self._state), self, self._tolerance)
+
+    @lazy
     def _points(self) -> saddles.Points:
         layout = self._layout
         state = self._state
@@ -65,5 +70,6 @@ class Neighbourhoods:
 
     def _sums_after(self, which: np.ndarray | slice, steps: np.ndarray) -> State:
         state = self._state
+        steps = np.where(np.isfinite(steps), steps, 0.0)  # a retraction would refuse them
         box = Box(state.lower[which, None], state.upper[which, None])
         return self._driver.sum_rows(self._parts[which], self._layout.plus(state.point[which, None], steps, box))

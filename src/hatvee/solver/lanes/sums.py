@@ -22,7 +22,7 @@ from hatvee.solver.line_search import PROBE
 from hatvee.solver.system import FALLING
 
 MOST_PRODUCTS = 1_500  # in one row's JᵀJ,
-MOST_OPERATIONS = 6_000  # and operations in all that one row adds; a longer line is slow to compile
+MOST_OPERATIONS = 12_000  # and operations in all that one row adds; a longer line is slow to compile
 
 
 class Wiring(NamedTuple):
