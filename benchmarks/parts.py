@@ -16,7 +16,7 @@ from hatvee import SE3
 
 COUNT = 10_000
 NOISE = 1e-3  # of an image point, in units of the focal length
-SAME_COST = 1e-6
+SAME_COST = 1e-8  # the default tolerance of a solve
 JAX_CHUNK = 200  # problems that JAX works on at once; more or fewer are slower
 
 rng = np.random.default_rng(0)

@@ -37,7 +37,7 @@ def probe_scales(diagonal: np.ndarray, magnitudes: np.ndarray, cost: Numbers) ->
     return np.where(diagonal > 0, np.minimum(np.sqrt(cost / diagonal), trust_region.sizes(magnitudes)), 1.0)
 
 
-def is_sloped(slope: Numbers, square: Numbers, cost: Numbers, tolerance: Numbers) -> Mask:
+def is_sloped(slope: np.ndarray, square: np.ndarray, cost: np.ndarray, tolerance: Numbers) -> np.ndarray:
     """Whether the slope gᵀv along a free direction is more than rounding. `square` is vᵀ diag(H) v."""
     return slope * slope > (SLOPE_NOISE + SOFTEST * tolerance) * np.abs(cost) * square
 

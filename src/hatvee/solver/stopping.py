@@ -55,9 +55,9 @@ def is_exact_fit(cost: Numbers, start_cost: Numbers, level: float = ZERO_COST) -
     return (np.abs(cost) <= level) & (np.abs(cost) <= level * np.abs(start_cost))
 
 
-def last_digit_costs(diagonal: Numbers, magnitudes: Numbers, delta: Numbers) -> Numbers:
+def last_digit_costs(diagonal: Numbers, magnitudes: Numbers, delta: Numbers) -> np.ndarray:
     """For each coordinate, δᵀHδ of a change in its last digit. One that the step moves by less counts by as much."""
-    return diagonal * np.minimum(EPSILON * magnitudes, np.abs(delta)) ** 2
+    return np.multiply(diagonal, np.minimum(EPSILON * magnitudes, np.abs(delta)) ** 2)
 
 
 def rounding_error(cost: Numbers, last_digits: Numbers) -> Numbers:

@@ -55,7 +55,7 @@ class LineFunction(LaneFunction, ABC):
 
     def needs(self, value: Scalar | float) -> Iterable[Scalar | float]:
         """What must be computed first. The operations of a branch are all written at once."""
-        return arguments(self._branches.get(value, value))
+        return arguments(self._branches.get(value, value)) if isinstance(value, Scalar) else ()
 
     def _write(self, value: Scalar | float) -> None:
         if not isinstance(value, Scalar):

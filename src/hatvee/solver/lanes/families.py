@@ -119,7 +119,7 @@ def _family(system: System, parts: np.ndarray, wirings: list[list[np.ndarray | i
     """Of parts that are wired alike, those whose rows are not too many. None if no such part has code."""
     space = system.space
     groups = []
-    slots = {}  # for each variable of the part, a group and a slot that hold it
+    slots: dict[int, tuple[Rows, Members, int]] = {}  # for each variable of the part, a slot that holds it
     for rows, members, wiring in zip(system.rows, system.partition.rows, wirings, strict=True):
         variables = tuple([number if isinstance(number, int) else int(number[parts[0]]) for number in wiring])
         if variables[0] != ABSENT:
@@ -136,9 +136,9 @@ def _family(system: System, parts: np.ndarray, wirings: list[list[np.ndarray | i
     layout = layout_of(manifolds, tuple(map(space.retraction, manifolds)), bool(np.count_nonzero(space.fixed)), bounded)
     bundles = []
     for rows, members, variables in groups:
-        loss = rows.loss and rows.loss.formula
-        wiring = Wiring(layout, tuple(rows.manifolds), variables, loss, rows.weights is not None)
-        bundles.append(Bundle(rows, members, rows.kernels.linearized.derived(RowSums, wiring)))
+        loss = rows.loss.formula if rows.loss else None
+        own = Wiring(layout, tuple(rows.manifolds), variables, loss, rows.weights is not None)
+        bundles.append(Bundle(rows, members, rows.kernels.linearized.derived(RowSums, own)))
     if sum(bundle.members.most * bundle.sums.row_size for bundle in bundles) > MOST_NUMBERS:
         parts = parts[sum(bundle.members.counts[parts] * bundle.sums.row_size for bundle in bundles) <= MOST_NUMBERS]
     if (
@@ -147,7 +147,7 @@ def _family(system: System, parts: np.ndarray, wirings: list[list[np.ndarray | i
         or not all(step.program.line for step in layout.retractions)
     ):
         return None
-    return Family(layout, parts, [_places(*holder, parts) for holder in holders], bundles)
+    return Family(layout, parts, [_places(rows, members, slot, parts) for rows, members, slot in holders], bundles)
 
 
 def _places(rows: Rows, members: Members, slot: int, parts: np.ndarray) -> np.ndarray:

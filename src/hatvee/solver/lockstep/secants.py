@@ -25,8 +25,8 @@ class SecantsByPart:
         self._slow = secants.is_late(promised, cost) & (self._remembered | secants.has_missed(gained, promised))
         self._remembered = self._remembered & self._slow
         self._departure = departure
-        for pair in self._pairs:
-            pair.sy[self._partition.spread(~self._slow)] = np.inf
+        for k, pair in enumerate(list(self._pairs)):
+            self._pairs[k] = pair._replace(sy=np.where(self._partition.spread(self._slow), pair.sy, np.inf))
 
     def improve(self, gradient: np.ndarray, newton: np.ndarray, wanted: np.ndarray) -> np.ndarray | None:
         """A better step than `newton`, if any of the `wanted` parts has something to go by."""
