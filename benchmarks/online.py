@@ -17,6 +17,7 @@ from gtsam.symbol_shorthand import B, V, X
 
 import hatvee as hv
 from benchmarks import gtsam_graphs
+from benchmarks.consistency import heading_nees
 from benchmarks.graphs import path
 from benchmarks.gtsam_graphs import ROTATION_FIRST
 from benchmarks.timing import Disagreement, Row, Table, data
@@ -374,7 +375,11 @@ def long_run(steps=1_000_000):
         sizes[tenth] = resident_bytes()
     if np.linalg.norm(smoother[last].translation - truth.translation[-1]) > 0.3:
         raise Disagreement("after the long run, the smoother has lost the robot")
-    yield Row(f"{steps:,} steps: the last tenth", seconds[-1], "its second tenth", seconds[1], target=0.9)
+    nees = heading_nees(runs=200, steps=60)
+    if not 0.8 <= nees <= 1.25:
+        raise Disagreement(f"in a window of four, the heading's NEES is {nees:.2f}")
+    note = f"among landmarks, a window of four has a heading NEES of {nees:.2f} in 200 runs"
+    yield Row(f"{steps:,} steps: the last tenth", seconds[-1], "its second tenth", seconds[1], note, target=0.9)
     yield Row("The process at the end", sizes[-1], "after the second tenth", sizes[1], target=0.99, unit="B")
 
 

@@ -111,3 +111,16 @@ def test_attitude_filter_on_a_simulated_log(run, tmp_path, rng):
     (_, tilt), bias, _ = run("attitude_filter", "imu.csv", "truth.csv")
     assert tilt < 0.5
     assert_allclose(bias, true_bias, atol=0.002)
+
+
+def test_kitti_gps_imu(run):
+    pytest.importorskip("gtsam")
+    (newest,), (_, lagged) = run("kitti_gps_imu")
+    assert lagged < newest / 2 and newest < 1
+
+
+def test_victoria_park(run):
+    pytest.importorskip("gtsam")
+    (poses, trees, cost), _, (optimum,) = run("victoria_park")
+    assert (poses, trees, optimum) == (6969, 151, 6184.1)  # g2o ends there too
+    assert cost < 1.001 * optimum

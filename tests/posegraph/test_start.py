@@ -260,3 +260,24 @@ def test_a_problem_steps_by_its_retraction():
         ends.append(problem.solve(max_iterations=1)[pose])
     assert ends[0].approx_equal(SE2.exp([1, 0, 1]))
     assert ends[1].approx_equal(target)
+
+
+def test_loops_that_only_landmarks_close_are_found_after_radians_of_drift():
+    rng = np.random.default_rng(4)
+    count, sigma = 1000, [0.05, 0.05, 0.1]
+    path, turn = np.zeros((count, 3)), 0.0
+    for k in range(1, count):  # a random walk that turns back at 30 m
+        x, y, heading = path[k - 1]
+        turn = 0.8 * turn + rng.normal(0, 0.05)
+        if np.hypot(x, y) > 30:
+            turn = 0.25 * np.sign(np.sin(np.arctan2(-y, -x) - heading))
+        path[k] = x + np.cos(heading + turn), y + np.sin(heading + turn), heading + turn
+    X, points, i = SE2.from_xyangle(path), rng.uniform(-35, 35, (30, 2)), np.arange(count - 1)
+    graph = hv.PoseGraph(SE2)
+    graph.add_edges(i, i + 1, X[i].between(X[i + 1]) + rng.normal(0, sigma, (count - 1, 3)), sigma=sigma)
+    pose, point = np.nonzero(np.linalg.norm(path[:, None, :2] - points, axis=2) < 6)
+    seen = X[pose].inverse().apply(points[point]) + rng.normal(0, 0.1, (len(pose), 2))
+    graph.add_sightings(pose, count + point, seen, sigma=0.1)
+    found = graph.solve()
+    graph.add_poses(np.arange(count), X)
+    assert found.converged and found.cost < 1.001 * graph.solve().cost

@@ -5,13 +5,14 @@ import gc
 import pickle
 import pickletools
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import hatvee as hv
-from hatvee import SE2, SE23, SO3, compiling
+from hatvee import SE2, SE23, SO2, SO3, compiling
 
 SIGMA = np.array([0.05, 0.05, 0.02])
 
@@ -480,3 +481,35 @@ def test_a_window_of_four_is_honest_about_its_heading():
     from benchmarks.consistency import heading_nees
 
     assert 0.8 < heading_nees(runs=200, steps=30) < 1.25
+
+
+def test_a_calibration_that_starts_far_off_is_renewed(rng):
+    """The sensor's angle cannot be seen until the robot moves, long after its first estimate was taken."""
+
+    def sensed(a, b, mount, z):
+        return SO2.exp(mount).apply(b - a) - z
+
+    both = Both(lag=3)
+    mount, last = both.variable(np.zeros(1)), both.variable(np.zeros(2), time=0)
+    both.fix(last)
+    both.add(np.subtract, mount, np.zeros(1), sigma=3.0)
+    place = np.zeros(2)
+    for t in range(1, 60):
+        move = rng.normal(size=2) * (t > 10)
+        place = place + move
+        x = both.variable(place, time=t)
+        both.add(np.subtract, x, rng.normal(place, 0.01), sigma=0.01)
+        both.add(sensed, last, x, mount, rng.normal(SO2.from_angle(1.5).apply(move), 0.01), sigma=0.01)
+        assert both.smoother.update().converged
+        last = x
+    batch = both.problem.solve(both.start()).gaussian(both.twin[mount])
+    assert batch.mahalanobis(both.smoother[mount]) < 0.5
+    assert_allclose(both.smoother.covariance(mount), batch.cov, rtol=0.1)
+
+
+def test_a_smoother_that_version_2_stored_resumes():
+    """It had a lag of 2, and unit steps of sigma 0.1 along x from a fixed pose at time 0 to `last` at time 5."""
+    smoother, last = pickle.loads(Path(__file__).with_name("version2.pickle").read_bytes())
+    smoother.add(lambda x: x.translation[0] - 6.0, last, sigma=0.05**0.5)
+    assert smoother.update().cost == pytest.approx(10)
+    assert_allclose(smoother[last].translation, [5.5, 0], atol=1e-9)

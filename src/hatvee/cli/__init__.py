@@ -11,7 +11,7 @@ import click
 
 from hatvee.cli.process import forgiving_streams, signals_as_exits
 
-SUBCOMMANDS = ["solve", "compare"]  # each is the function of that name, in the module of that name
+SUBCOMMANDS = ["solve", "compare", "compile"]  # each is the function of that name, in the module of that name
 
 
 class _Subcommands(click.Group):

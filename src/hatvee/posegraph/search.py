@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from hatvee.posegraph.certificate import is_closed
+from hatvee.posegraph.growth import grown_starts
 from hatvee.posegraph.guess import guesses, with_rotations
 from hatvee.posegraph.network import Network, State
 from hatvee.posegraph.objectives import (
@@ -58,6 +59,7 @@ def further_starts(problem: GraphProblem, minimum: State, cost: float) -> Iterat
     """Starts that are worth their time only if this minimum may be a local one. The solve takes them one by one."""
     if _may_be_wound_wrongly(problem.network, minimum, cost):
         yield from _relaxed_starts(problem, minimum)
+    yield from grown_starts(problem, minimum, cost)
 
 
 def _in_one_basin(first: State, second: State) -> bool:
