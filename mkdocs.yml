@@ -7,6 +7,7 @@ nav:
   - Using it:
       - Writing functions: functions.md
       - Least squares: problems.md
+      - Bounds and constraints: constraints.md
       - Online estimation: online.md
       - Pose graphs: pose-graphs.md
       - The command: command.md

@@ -19,6 +19,7 @@ SECTIONS = [
     "problems",
     "bundle",
     "parts",
+    "constraints",
     "scaling",
     "groups",
     "single",
