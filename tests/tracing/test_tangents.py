@@ -70,6 +70,13 @@ def error_from(X, Z):
     return Z - X
 
 
+def test_one_argument_on_both_sides():
+    X, Z = SE2.random(2, rng=3)
+    right, left = hv.jacobian(error_from, (0, 0), ("right", "left"))(X, Z)
+    np.testing.assert_allclose(right, -SE2.jl_inv(Z - X), atol=1e-14)
+    np.testing.assert_allclose(left @ X.adjoint(), right, atol=1e-14)
+
+
 def test_a_discarded_branch_may_hold_nan():
     def f(X, s):
         return np.where(s > 0, (X + np.sqrt(s * X.translation[0]) * np.ones(6)).log(), X.log())

@@ -30,9 +30,13 @@ class _Jacobians:
 
     def __call__(self, graph: Graph) -> Trace:
         xs = [graph.inputs[position] for position in self.positions]
-        derivative = Derivative(graph, list(zip(xs, self.inputs, strict=True)), self.output)
-        value = [derivative.value] if self.with_value else []
-        return Trace(Graph(graph.inputs, value + derivative.matrices()), self.packed)
+        inputs = list(zip(xs, self.inputs, strict=True))
+        is_repeated = len(set(xs)) < len(xs)  # perhaps on both sides, which one derivative cannot follow
+        passes = [[single] for single in inputs] if is_repeated else [inputs]
+        derivatives = [Derivative(graph, dict(some), self.output) for some in passes]
+        value = [derivatives[0].value] if self.with_value else []
+        jacobians = [J for derivative in derivatives for J in derivative.matrices()]
+        return Trace(Graph(graph.inputs, value + jacobians), self.packed)
 
 
 class _Request:

@@ -7,7 +7,7 @@ graph is then the derivative. Only slopes count in it: afterwards each of its no
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -42,13 +42,12 @@ class _Motion(NamedTuple):
 class Derivative:
     """The derivative of a graph's one output in some of its inputs. `value` is that output."""
 
-    def __init__(self, graph: Graph, inputs: Sequence[tuple[Node, Space]], output: Space):
+    def __init__(self, graph: Graph, inputs: Mapping[Node, Space], output: Space):
         (self.value,) = _opened(graph, graph.inputs)
         self._followers: dict[Node, Node] = {}  # for each node that changes, its twin in the second graph
         self._motions: dict[Node, _Motion] = {}  # for those that are elements, if their tangent vector is known
 
-        deltas = {x: self._perturb(x, space) for x, space in inputs}
-        self._deltas = [deltas[x] for x, _ in inputs]
+        self._deltas = [self._perturb(x, space) for x, space in inputs.items()]
         for node in Graph(graph.inputs, [self.value]).nodes:
             if any(arg in self._followers for arg in node.args):
                 self._follow(node)

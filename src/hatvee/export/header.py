@@ -191,10 +191,10 @@ def _body(function: _Function) -> list[str]:
     body = []
     inputs: dict[Scalar, str] = {}
     for k, pointer in enumerate(function.arguments):
-        numbers = function.inputs(k)
-        if not numbers:
+        read = function.inputs(k)
+        if not read:
             body.append(f"(void){pointer.name};")
-        for number in numbers:
+        for number in read:
             _, index = number.place
             inputs[number] = function.names.claim(f"{pointer.name}_{index}")
             body.append(f"const {function.real} {inputs[number]} = {pointer.name}[{index}];")
