@@ -55,11 +55,11 @@ class Derivative:
 
     def matrices(self) -> list[Node]:
         """The Jacobian in each input."""
-        return matrices(self._pull, self._change.shape)
+        return matrices(self.pull, self._change.shape)
 
-    def _pull(self, cotangent: Node) -> list[Node]:
+    def pull(self, cotangent: Node, guard: guards.Guard = guards.in_branches) -> list[Node]:
         """The cotangent of each input."""
-        parts = pullback(self._change, cotangent, self._deltas, guards.in_branches)
+        parts = pullback(self._change, cotangent, self._deltas, guard)
         return Graph(list(self._followers.values()), parts).inline(list(self._followers))
 
     def _perturb(self, x: Node, space: Space) -> Node:

@@ -14,7 +14,7 @@ from hatvee.solver.alone import Alone
 from hatvee.solver.graduated_parts import Graduations
 from hatvee.solver.lanes import Lanes, find_families
 from hatvee.solver.lockstep import Lockstep
-from hatvee.solver.outcomes import Ledger, Outcomes
+from hatvee.solver.outcomes import Ledger, NearFactor, Outcomes
 from hatvee.solver.space import Values
 from hatvee.solver.stopping import Verdict
 from hatvee.solver.system import Point, System
@@ -34,6 +34,7 @@ class Descent:
     outcomes: Outcomes
     failures: dict[int, Verdict]  # of the parts that stopped for a reason of their own
     multipliers: np.ndarray | None = None  # estimates for the entries of the system's constraints
+    factor: NearFactor | None = None  # which spares a backward pass its own
 
     @lazy
     def point(self) -> Point:
@@ -106,4 +107,7 @@ def _so_far(ledger: Ledger, unfinished: Verdict, copy: bool = False) -> Descent:
     of_block = ledger.system.partition.of_block
     outcomes = Outcomes(of_block, ledger.converged.copy(), ledger.cost.copy(), ledger.iterations.copy())
     failures = {part: verdict for part, verdict in ledger.verdicts.items() if not verdict.converged}
-    return Descent(ledger.system, values, ledger.history(), ledger.verdict(unfinished), outcomes, failures)
+    factor = None if copy else ledger.factor
+    return Descent(
+        ledger.system, values, ledger.history(), ledger.verdict(unfinished), outcomes, failures, factor=factor
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -54,6 +55,13 @@ class Outcomes(NamedTuple):
         )
 
 
+class NearFactor(NamedTuple):
+    """The factor of the whole system's H near the end of a solve. It leaves no direction free, and holds no bound."""
+
+    solve: Callable[[np.ndarray], np.ndarray]
+    diagonal: np.ndarray  # of H
+
+
 class Ledger:
     """Where each part of a solve stands. Whatever advances a part writes here."""
 
@@ -70,6 +78,7 @@ class Ledger:
         self.cost = np.zeros(count)
         self.iterations = np.zeros(count, np.int64)
         self.verdicts: dict[int, Verdict] = {}  # of a lone part, and of each that has failed
+        self.factor: NearFactor | None = None  # if a method has one to spare
         self._reached: list[float] = []  # for each iteration, the cost of the parts that have taken it
         self._constant = system.constant_cost(start)
         if not math.isfinite(self._constant):
@@ -98,10 +107,13 @@ class Ledger:
         self.cost[parts] = costs[moved]
         self.iterations[parts] = iteration
         self.note_iteration(iteration, float(costs[moved].sum()))
+        if moved.all():
+            self.keep_values(restriction, values)
+            return
         for M, owners in restriction.system.partition.of_variables.items():
             if restriction.system.space.moves(M):
-                changed = np.append(moved, False)[owners]
-                self.values[M][restriction.places[M][changed]] = values[M][changed]
+                changed = np.flatnonzero(np.append(moved, False)[owners])
+                self.values[M][restriction.places[M][changed]] = values[M].take(changed, axis=0)
 
     def note_converged(self, parts: np.ndarray) -> None:
         self.running[parts] = False

@@ -13,6 +13,8 @@ from hatvee.native.kernels import Pointer, inline, kernel
 from hatvee.solver.rows import Rows
 from hatvee.solver.space import Space
 
+LONG_RUN = 8  # numbers, on average
+
 
 class Partition:
     """Parts are numbered in the order of their first blocks. What is wholly fixed has the part -1."""
@@ -71,16 +73,20 @@ class Partition:
     def _of_coordinates(self) -> np.ndarray:
         return self.of_block[:-1].repeat(self._space.sizes)
 
+    @lazy
+    def _runs(self) -> Runs:
+        return Runs(self._of_coordinates, self.count)
+
     def total(self, numbers: np.ndarray) -> np.ndarray:
         """Each part's sum over its coordinates."""
-        return np.bincount(self._of_coordinates, numbers, self.count)
+        return self._runs.total(numbers)
 
     def any(self, mask: np.ndarray) -> np.ndarray:
         return self.total(mask) > 0
 
     def spread(self, by_part: np.ndarray) -> np.ndarray:
         """For each coordinate, the entry of its part."""
-        return by_part[self._of_coordinates]
+        return self._runs.spread(by_part)
 
     def coordinates_of(self, parts: np.ndarray) -> np.ndarray:
         """A row for each of these parts. Short ones are filled up with the position just past the end of a step."""
@@ -100,6 +106,8 @@ class Partition:
         return np.roll(total, -1)
 
     def _of_group(self, group: Rows) -> np.ndarray:
+        if self.count == 1 and any(self._space.blocks[M].min(initial=0) >= 0 for M in group.manifolds):
+            return np.zeros(group.count, np.int64)  # every row has a variable that moves
         owners = None
         for M, places in zip(group.manifolds, group.places, strict=True):
             if self._space.moves(M):
@@ -113,6 +121,31 @@ class Partition:
         """Whether each variable's part is its place, as in a plain batch of problems. That spares a look-up."""
         blocks = self._space.blocks[M]
         return not self.joins_blocks and blocks[0] == 0 and blocks[-1] == len(blocks) - 1
+
+
+class Runs:
+    """Numbers that each belong to a part. A run of them in one part is summed ten times as fast as scattered ones."""
+
+    def __init__(self, owners: np.ndarray, parts: int):
+        self._parts = parts
+        self._owners = owners
+        self._starts = None
+        starts = np.flatnonzero(np.diff(owners, prepend=-1))
+        if 0 < LONG_RUN * len(starts) <= len(owners):
+            self._owners = owners[starts]
+            self._starts = starts
+            self._lengths = np.diff(starts, append=len(owners))
+
+    def total(self, numbers: np.ndarray) -> np.ndarray:
+        """Each part's sum."""
+        if self._starts is not None:
+            numbers = np.add.reduceat(numbers, self._starts, dtype=np.float64)
+        return np.bincount(self._owners, numbers, self._parts)
+
+    def spread(self, by_part: np.ndarray) -> np.ndarray:
+        """For each number, the entry of its part."""
+        picked = by_part[self._owners]
+        return picked if self._starts is None else picked.repeat(self._lengths)
 
 
 class Members:

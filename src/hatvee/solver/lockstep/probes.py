@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from hatvee.errors import InputError
+from hatvee.lazy import lazy
 from hatvee.solver import jacobian, saddles, stopping
 from hatvee.solver.bounds import is_blocked
 from hatvee.solver.direct import DirectSolver
@@ -23,21 +24,35 @@ class Doubts:
     def __init__(self, system: System, solver: DirectSolver, model: LinearModel, held: np.ndarray, cost: np.ndarray):
         partition = system.partition
         diagonal = model.diagonal
-        own_cost = partition.spread(cost)
-        self.magnitudes = system.space.magnitudes(model.point.values)
+        self._system = system
+        self._model = model
         self.small = partition.sizes <= stopping.SMALL
-        idle = partition.any(~held & stopping.is_idle(diagonal, self.magnitudes, own_cost))
-        self.blind = (self.small & idle) | partition.any(~held & (diagonal == 0))
-        self.soft = self.small & partition.any(~held & stopping.is_soft(diagonal, own_cost))
-        force = np.sqrt(diagonal) * np.random.default_rng(0).standard_normal(len(held))
-        self.free_direction = solver.free_direction(force)
+        self.blind = partition.any(~held & (diagonal == 0))
+        self.soft = np.zeros(len(cost), bool)
+        if self.small.any():
+            own_cost = partition.spread(cost)
+            self.blind |= self.small & partition.any(~held & stopping.is_idle(diagonal, self.magnitudes, own_cost))
+            self.soft = self.small & partition.any(~held & stopping.is_soft(diagonal, own_cost))
+        self.free_direction = None
+        if has_free_directions(solver, model):
+            force = np.sqrt(diagonal) * np.random.default_rng(0).standard_normal(len(held))
+            self.free_direction = solver.free_direction(force)
         self.free = (
             np.zeros(len(cost), bool) if self.free_direction is None else partition.any(self.free_direction != 0)
         )
 
+    @lazy
+    def magnitudes(self) -> np.ndarray:
+        return self._system.space.magnitudes(self._model.point.values)
+
     @property
     def any(self) -> np.ndarray:
         return self.blind | self.soft | self.free
+
+
+def has_free_directions(solver: DirectSolver, model: LinearModel) -> bool:
+    """Whether the last Gauss-Newton step has found any."""
+    return solver.free_direction(model.diagonal) is not None
 
 
 def held_at(system: System, model: LinearModel) -> np.ndarray:

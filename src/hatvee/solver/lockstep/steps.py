@@ -13,9 +13,9 @@ from hatvee.errors import InputError
 from hatvee.solver import secants, stopping, trust_region
 from hatvee.solver.direct import DirectSolver
 from hatvee.solver.interfaces import LinearModel
-from hatvee.solver.lockstep.probes import Doubts, find_suspects, held_at
+from hatvee.solver.lockstep.probes import Doubts, find_suspects, has_free_directions, held_at
 from hatvee.solver.lockstep.secants import SecantsByPart
-from hatvee.solver.outcomes import Ledger
+from hatvee.solver.outcomes import Ledger, NearFactor
 from hatvee.solver.system import Point
 
 LARGEST = 1024  # coordinates; the general loop adds little to the time of a larger part
@@ -96,29 +96,32 @@ class _Batch:
         self._model: LinearModel | None = None
         self.parts = self._restriction.parts  # their numbers in the ledger
         self.active = self._partition.row_counts > 0
+        self._has_lost_parts = False  # to the general loop, which may take them far
         self.iteration = int(ledger.iterations[parts[0]])
 
     def iterate(self) -> _Leavers:
         """One step for each active part. After an error, none has moved."""
         ledger = self._ledger
         partition = self._partition
+        if self._system is ledger.system:
+            ledger.factor = None  # it is about to be overwritten
         model = self._model or self._linearize(self._start())
         cost = ledger.cost[self.parts]
-        held = held_at(self._system, model) | partition.spread(~self.active)
+        held = held_at(self._system, model)
         newton = self._gauss_newton_step(held)
         usable = self.active & self._stays_inside(model.point, newton)
         trial = self._try(model.point, newton)
         promised = partition.total(-model.gradient * newton)
         gained = cost - trial.cost
 
-        magnitudes = self._system.space.magnitudes(model.point.values)
-        last_digits = partition.total(stopping.last_digit_costs(model.diagonal, magnitudes, newton))
-        error = stopping.rounding_error(cost, last_digits)
         ended = usable & stopping.within_tolerance(promised, gained, cost, ledger.tolerance)
-        ended |= usable & stopping.within_rounding(promised, gained, error)
-        doubtful = ended & ~stopping.is_all_rounding(cost, error)
+        doubtful = ended
+        if (usable & (ended | (gained < promised / 2))).any():  # the early iterations need no estimate of the rounding
+            error = self._rounding_error(model, newton, cost)
+            ended |= usable & stopping.within_rounding(promised, gained, error)
+            doubtful = ended & ~stopping.is_all_rounding(cost, error)
         if doubtful.any():
-            doubtful &= Doubts(self._system, self._solver, model, held, cost).any
+            doubtful = doubtful & Doubts(self._system, self._solver, model, held, cost).any
 
         # Late in a solve, a step that gains less than it promised no longer decides which minimum is reached.
         late = secants.is_late(promised, cost) & trust_region.is_acceptable(gained, promised)
@@ -138,6 +141,10 @@ class _Batch:
         ledger.note_converged(self.parts[(ended & ~doubtful) | exact])
         rough = self.active & ~ended & ~going_on & ~exact
         self.active = going_on & ~exact
+        self._has_lost_parts |= bool(rough.any())
+        near = not self._has_lost_parts and secants.is_late(promised, cost)[self.active].all()
+        if near and self._system is ledger.system:
+            ledger.factor = self._spare_factor(model)
         return _Leavers(self.parts[rough], self.parts[doubtful & ~exact])
 
     def _start(self) -> Point:
@@ -160,7 +167,17 @@ class _Batch:
         step = self._solver.solve(None, held)
         if step is None:
             raise FloatingPointError("a step is not finite")
-        return step.delta
+        return step.delta if self.active.all() else np.where(self._partition.spread(self.active), step.delta, 0.0)
+
+    def _spare_factor(self, model: LinearModel) -> NearFactor | None:
+        if self._system.space.boxes or has_free_directions(self._solver, model):
+            return None
+        return NearFactor(self._solver.respond, model.diagonal)
+
+    def _rounding_error(self, model: LinearModel, delta: np.ndarray, cost: np.ndarray) -> np.ndarray:
+        magnitudes = self._system.space.magnitudes(model.point.values)
+        last_digits = self._partition.total(stopping.last_digit_costs(model.diagonal, magnitudes, delta))
+        return stopping.rounding_error(cost, last_digits)
 
     def _stays_inside(self, point: Point, delta: np.ndarray) -> np.ndarray | bool:
         """For which parts no bound cuts the step short."""
