@@ -30,7 +30,8 @@ POSES = 16
 EDGES = [(k, k + 1) for k in range(POSES - 1)] + [(0, 15), (2, 9), (4, 11), (6, 13), (8, 14)]
 FIRST, SECOND = np.transpose(EDGES)
 NOISE = 0.02
-SAME_POSES = 1e-5  # of the largest coordinate
+# For each of hatvee's tolerances, how near a peer's positions must come, as a part of the largest coordinate
+SETTINGS = {1e-4: 1e-5, None: 1e-8}
 SAME_GRADIENT = 0.05
 WORK = f"{GRAPHS} graphs of {POSES} SE3 poses, forward and backward"
 
@@ -63,7 +64,7 @@ def error(a, b, z):
     return a.between(b) - z
 
 
-def with_hatvee(scene):
+def with_hatvee(scene, tolerance=None):
     weights = torch.tensor(scene.weights, requires_grad=True)
     truth = torch.tensor(scene.positions)
 
@@ -72,7 +73,7 @@ def with_hatvee(scene):
         poses = problem.variable(scene.start)
         problem.add(error, poses[:, FIRST], poses[:, SECOND], scene.measured, sigma=1 / weights)
         problem.fix(poses[:, 0])
-        positions = problem.solve()[poses].translation
+        positions = problem.solve(tolerance=tolerance)[poses].translation
         (gradient,) = torch.autograd.grad((positions - truth).square().sum(), weights)
         return positions.detach(), gradient
 
@@ -154,27 +155,29 @@ def with_jax(scene, steps):
 
 def race(name, peer, target):
     scene = Scene()
-    ours = with_hatvee(scene)
-    positions, _ = ours()
-    for steps in range(3, 10):
-        try:
-            theirs = peer(scene, steps)
-        except ImportError as missing:
-            raise Skipped(f"{name} needs {missing.name}") from None
-        found = np.asarray(theirs()[0])
-        if abs(found - positions.numpy()).max() <= SAME_POSES * abs(found).max():
-            break
-    agree(f"the positions, against {name}", positions, found, SAME_POSES)
-    note = f"{steps} steps of the peer"
-    return compare(WORK, ours, {name: theirs}, SAME_GRADIENT, lambda both: both[1], note=note, target=target)
+    for tolerance, same_poses in SETTINGS.items():
+        ours = with_hatvee(scene, tolerance)
+        positions, _ = ours()
+        for steps in range(3, 10):
+            try:
+                theirs = peer(scene, steps)
+            except ImportError as missing:
+                raise Skipped(f"{name} needs {missing.name}") from None
+            found = np.asarray(theirs()[0])
+            if abs(found - positions.numpy()).max() <= same_poses * abs(found).max():
+                break
+        agree(f"the positions, against {name}", positions, found, same_poses)
+        work = f"{WORK}, {f'tolerance {tolerance:g}' if tolerance else 'default tolerance'}"
+        note = f"the peer takes {steps} steps"
+        yield compare(work, ours, {name: theirs}, SAME_GRADIENT, lambda both: both[1], note=note, target=target)
 
 
 def against_jax():
-    yield race("JAX with jaxlie", with_jax, 4)
+    yield from race("JAX with jaxlie", with_jax, 4)
 
 
 def against_theseus():
-    yield race("Theseus with CHOLMOD", with_theseus, 15)
+    yield from race("Theseus with CHOLMOD", with_theseus, 15)
 
 
 TABLES = [Table(against_jax), Table(against_theseus)]
