@@ -17,7 +17,9 @@ import hatvee as hv
 from hatvee import SE2, SE3, SE23, SO2, SO3, Sim3
 from hatvee.expr.functions import ELEMENTWISE
 from hatvee.runtime import Formula
-from hatvee.runtime.libraries import cuda, to_numpy
+from hatvee.runtime.libraries import cuda, pytorch, to_numpy
+from hatvee.solver.implicit import inputs
+from hatvee.solver.implicit.card import CardRows
 
 jax.config.update("jax_enable_x64", True)
 
@@ -62,6 +64,28 @@ def kernel(monkeypatch, tmp_path):
     return run
 
 
+@pytest.fixture
+def card(kernel, monkeypatch):
+    """A list of the rows whose data leave the card. Without one, tensors in main memory stand in, through kernels."""
+
+    def evaluate(formula, tensors):
+        assert cuda.fits(formula.program), formula.name
+        return cuda.run(formula.program, tensors, formula.batch(tensors), len(formula.graph.outputs))
+
+    def fetch(rows):
+        fetched.append(rows.count)
+        return [to_numpy(items) for items in rows.data]
+
+    fetched = []
+    monkeypatch.setattr(CardRows, "_fetched", property(fetch))
+    if DEVICE == "cpu":
+        monkeypatch.setattr(inputs, "_is_on_card", torch.is_tensor)
+        monkeypatch.setattr(pytorch, "_evaluate", evaluate)
+        monkeypatch.setattr(torch.Tensor, "__array__", None)  # a tensor on a card does not mix with NumPy arrays,
+    with torch.device("meta"):  # nor with one that was made without naming the device
+        yield fetched
+
+
 users_product = hv.jit(lambda a, b: a * b)
 
 
@@ -104,6 +128,104 @@ def test_only_a_line_that_compiles_quickly_is_a_kernel(monkeypatch):
     monkeypatch.setattr(cuda, "_LONGEST", 300)
     formulas = SE3._run.exp, SE3._run.jl_inv, hv.SO(5)._run.exp
     assert [cuda.fits(formula.program) for formula in formulas] == [True, False, False]
+
+
+def distance(x, beacon, measured: hv.Scalar):
+    return np.linalg.norm(x - beacon) - measured
+
+
+def locate(ranges, sigma, beacons, start, **options):
+    """Points in a box, each from its ranges to three to five of some fixed beacons. The rows are in no order."""
+    point, beacon = np.nonzero(np.arange(5) < 3 + np.arange(len(start))[:, None] % 3)
+    order = np.random.default_rng(0).permutation(len(point))
+    point, beacon = point[order], beacon[order]
+    problem = hv.Problem()
+    x = problem.variable(start, upper=[1.0, 50.0])
+    fixed = problem.variable(beacons)
+    problem.fix(fixed)
+    term = problem.add(distance, x[point], fixed[beacon], ranges[point, beacon], sigma=sigma, loss=hv.Cauchy(3.0))
+    return problem.solve(**options), x, term
+
+
+@pytest.fixture
+def ranging(rng):
+    """The arguments of `locate`. Some starts are far off, and some points lie beyond the box."""
+    beacons = np.array([[5.0, 0], [-3, 4], [-3, -4], [0, 6], [4, -5]])
+    truth = rng.normal(size=(100, 2))
+    ranges = np.linalg.norm(truth[:, None] - beacons, axis=-1) + rng.normal(0, 0.1, (100, 5))
+    return ranges, np.array(0.5), beacons, truth + rng.normal(size=(100, 2)) * np.resize([0.1, 0.1, 3.0], (100, 1))
+
+
+def test_many_small_problems_stay_on_the_card(card, ranging, rng):
+    """The oracle is the native loop on NumPy arrays, and its central differences."""
+    *arrays, start = ranging
+    tensors = [tensor(array, requires_grad=True) for array in arrays]
+    solution, x, term = locate(*tensors, start)
+    expected, plain_x, _ = locate(*arrays, start, tolerance=1e-10)
+    assert solution.converged and solution[x].device.type == DEVICE
+    assert_allclose(to_numpy(solution[x]), expected[plain_x], atol=1e-5)
+    assert_allclose(to_numpy(solution.history)[:4], expected.history[:4], rtol=1e-9)
+    assert 5 < np.count_nonzero(expected[plain_x][:, 0] == 1.0) < 50
+
+    weights = rng.normal(size=start.shape)
+
+    def loss(solution, x, term, weights=weights):
+        return (weights * solution[x]).sum() + solution.cost + solution.weights(term).sum()
+
+    gradients = torch.autograd.grad(loss(solution, x, term, tensor(weights)), tensors)
+    assert card == []
+    for k, gradient in enumerate(map(to_numpy, gradients)):
+        step = 1e-4 * rng.normal(size=gradient.shape)
+        moved = [[*arrays[:k], arrays[k] + h, *arrays[k + 1 :]] for h in (step, -step)]
+        ahead, behind = (loss(*locate(*own, expected[plain_x], tolerance=0.0)) for own in moved)
+        assert np.sum(gradient * step) == pytest.approx((ahead - behind) / 2, rel=1e-3)
+
+    assert_allclose(to_numpy(solution.covariance(x)), expected.covariance(plain_x), atol=1e-4)
+    assert card
+
+
+def test_the_card_stops_at_the_limit_of_iterations_and_reports_each(card, ranging):
+    ranges, *others = ranging
+    histories = []
+    for given in tensor(ranges), ranges:
+        costs = []
+        solution, x, _ = locate(
+            given, *others, max_iterations=3, tolerance=1e-6, callback=lambda so_far, c=costs: c.append(so_far.cost)
+        )
+        outcome = solution.outcome(x)
+        histories.append([*map(float, costs), *outcome.converged, *outcome.iterations])
+        assert len(costs) == 3 and 0 < outcome.converged.sum() < 100
+    assert_allclose(*histories, rtol=1e-9)
+
+
+def test_the_card_names_a_row_that_is_not_finite(card, ranging):
+    ranges, *others = ranging
+    ranges[7, 1] = np.nan
+    with pytest.raises(hv.InputError, match="the residual of the term 'distance', row .*, is not finite at the start"):
+        locate(tensor(ranges), *others)
+
+
+@on_card
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("shape", [(1000, 2), (3, 40)], ids=["small parts", "large parts, through the CPU"])
+def test_gradients_on_a_card_agree_with_the_cpu(shape, dtype, rng):
+    start = SE3.random(shape, rng)
+    measured = (start[:, :-1].between(start[:, 1:]) + rng.normal(0, 0.1, (2, shape[0], shape[1] - 1, 6))).log()
+
+    def solve(device):
+        z = torch.tensor(measured, dtype=dtype, device=device, requires_grad=True)
+        problem = hv.Problem()
+        poses = problem.variable(start)
+        for own in z:
+            problem.add(lambda a, b, z: a.between(b) - z, poses[:, :-1], poses[:, 1:], SE3.exp(own))
+        problem.fix(poses[:, 0])
+        positions = problem.solve()[poses].translation
+        (gradient,) = torch.autograd.grad(positions.sum(), z)
+        assert (positions.device.type, positions.dtype) == (device, dtype)
+        return positions.detach().cpu(), gradient.cpu()
+
+    for found, expected in zip(solve("cuda"), solve("cpu"), strict=True):
+        assert_allclose(found, expected, atol=1e-4 * abs(expected).max())
 
 
 def operations(G, tau, other, points):

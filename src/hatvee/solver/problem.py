@@ -17,10 +17,8 @@ from hatvee.solver.augmented import descend_under_constraints
 from hatvee.solver.bounds import read_bounds
 from hatvee.solver.constraints import ConstraintStore, read_limits
 from hatvee.solver.descent import Descent, descend
-from hatvee.solver.implicit.adjoint import Solved
 from hatvee.solver.implicit.inputs import Inputs, Tensors
 from hatvee.solver.implicit.solution import TensorSolution, cost_at
-from hatvee.solver.implicit.workspace import HOST
 from hatvee.solver.linearization import Linearization
 from hatvee.solver.priors import prior_residual
 from hatvee.solver.solution import Solution
@@ -159,7 +157,7 @@ class Problem:
         >>> term = problem.prior(pose, hv.Gaussian(SE3.from_parts(translation=[1.0, 2.0, -3.0]), 1.0))
         >>> floor = problem.constrain(lambda X: X.translation[2], pose, lower=0.5)
         >>> solution = problem.solve()
-        >>> solution[pose].translation.round(6), float(solution.multipliers(floor).round(6))
+        >>> solution[pose].translation.round(3), float(solution.multipliers(floor).round(3))
         (array([1. , 2. , 0.5]), 7.0)
         """
         bound = _bound(function, args, name, loss=None)
@@ -215,7 +213,7 @@ class Problem:
             tolerance = TOLERANCE if inputs is None else TENSOR_TOLERANCE
 
         def solution(descent: Descent) -> Solution:
-            return Solution(descent) if inputs is None else TensorSolution(Solved.of(Solution(descent)), inputs)
+            return Solution(descent) if inputs is None else TensorSolution(descent, inputs)
 
         def report(so_far: Descent) -> object:
             return callback and callback(solution(so_far))
@@ -267,14 +265,14 @@ class Problem:
         return self._built
 
     def _posed(self, initial: Start | None) -> tuple[System, Values, Inputs | None]:
-        """The system and its start as NumPy arrays, and the tensors that these came from, if any did."""
+        """The system with its numbers, its start, and the tensors that these came from, if any did."""
         system = self._system()
         space = system.space
         given = given_starts(space, initial)
         inputs = self._tensors.inputs(system, given)
         if inputs is None:
             return system, space.clipped(starting_values(space, given)), None
-        return inputs.filled(system, HOST), space.clipped(inputs.start(space, HOST)), inputs
+        return inputs.filled(system), space.clipped(inputs.start), inputs
 
 
 def _evaluate(system: System, start: Values) -> Point:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Protocol, TypeAlias
 
+import numpy as np
+
 from hatvee.errors import GradientError
 
 # From a cotangent for each output, one for each input. It may return NumPy arrays, and gets them or tensors.
@@ -22,6 +24,9 @@ class Autodiff(Protocol):
 
     def common(self, tensors: Sequence[Any]) -> Any:
         """An empty tensor with the dtype and device of a result that is computed from these."""
+
+    def take(self, tensor: Any, rows: np.ndarray) -> Any:
+        """A copy of these rows. Plain indexing takes several times as long."""
 
     def attach(self, outputs: Sequence[Any], inputs: Sequence[Any], pullback: Pullback, like: Any) -> list[Any]:
         """The outputs as tensors `like` this one, which depend on the inputs. They have no second derivative."""

@@ -34,6 +34,10 @@ def common(tensors: Sequence[Any]) -> Any:
     return jnp.empty(0, jnp.result_type(float, *{tensor.dtype for tensor in tensors}))
 
 
+def take(tensor: Any, rows: np.ndarray) -> Any:
+    return jnp.take(tensor, rows, axis=0)
+
+
 def attach(outputs: Sequence[Any], inputs: Sequence[Any], pullback: Pullback, like: Any) -> list[Any]:
     results = [jnp.asarray(np.array(output, like.dtype)) for output in outputs]
     kinds = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs]

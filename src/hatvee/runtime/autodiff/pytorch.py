@@ -47,6 +47,10 @@ def common(tensors: Sequence[Any]) -> Any:
     return torch.empty(0, dtype=reduce(torch.promote_types, floats or {torch.float64}), device=devices[0])
 
 
+def take(tensor: Any, rows: np.ndarray) -> Any:
+    return tensor.index_select(0, torch.from_numpy(rows).to(tensor.device))
+
+
 def attach(outputs: Sequence[Any], inputs: Sequence[Any], pullback: Pullback, like: Any) -> list[Any]:
     with torch.inference_mode(False), torch.enable_grad():  # a result may be read first for a log, and then kept
         return list(_Attached.apply([_copy(output, like) for output in outputs], pullback, *inputs))

@@ -23,9 +23,10 @@ from hatvee.lazy import lazy
 from hatvee.runtime.libraries import to_numpy
 from hatvee.solver import kkt
 from hatvee.solver.implicit.backward import Backward, Cotangents
-from hatvee.solver.implicit.gauss_newton import GaussNewton, SparseGaussNewton
+from hatvee.solver.implicit.gauss_newton import GaussNewton, SparedGaussNewton, SparseGaussNewton
 from hatvee.solver.implicit.pullbacks import Output
-from hatvee.solver.implicit.workspace import HOST, Workspace
+from hatvee.solver.implicit.workspace import ByPart
+from hatvee.solver.outcomes import NearFactor
 from hatvee.solver.solution import Solution
 from hatvee.solver.space import Space
 
@@ -33,19 +34,6 @@ ACCURACY = 1e-6  # of each part's λ, relative to its size in the norm of H
 MOST_ITERATIONS = 300
 UNBALANCED = 1e-4  # a force that is left over counts from this fraction of the largest that H λ could exert
 CURVED = 1e-3  # H holds a direction that J leaves free if its curvature there is this fraction of the diagonal
-
-
-class Solved(NamedTuple):
-    """A solve in some workspace."""
-
-    workspace: Workspace
-    solution: Solution  # whose values and data lie there
-    gauss_newton: Callable[[], GaussNewton]
-    on_host: Callable[[], Solution]
-
-    @classmethod
-    def of(cls, solution: Solution) -> Solved:
-        return cls(HOST, solution, lambda: SparseGaussNewton(solution._linearization), lambda: solution)
 
 
 class _Attempt(NamedTuple):
@@ -59,12 +47,13 @@ class _Attempt(NamedTuple):
 class Adjoint:
     """Carries the cotangents of the variables that have moved on to those of the data and of what is fixed."""
 
-    def __init__(self, backward: Backward, solved: Solved):
+    def __init__(self, backward: Backward, solution: Solution, factor: NearFactor | None):
         self.backward = backward
-        self._solved = solved
-        self._workspace = solved.workspace
+        self._solution = solution
+        self._factor = factor
+        self._workspace = backward.workspace
         self._space = backward.system.space
-        self._outcomes = solved.solution._outcomes
+        self._outcomes = solution._outcomes
 
     def gradients(self, total: Cotangents, invariant: bool = False) -> list[Array]:
         """Those of the tensors. `invariant` says that no free gauge changes the result that `total` came from."""
@@ -86,24 +75,24 @@ class Adjoint:
         """λ. The first attempt holds the directions that J leaves free, which is right for a free gauge."""
         first = self._conjugate_gradients(v, self._gauss_newton.solve)
         unbalanced = self._unbalanced(v, first)
-        doubtful = ~first.finished | (self._dot(unbalanced, 1.0) > 0)
+        doubtful = ~first.finished | (self._parts.total(unbalanced) > 0)
         if not doubtful.any():
             return first.lam
 
         # The residuals' own curvature may hold such a direction, as in an arm that is stretched towards a far target.
         metric, precondition = self._damped
-        second = self._conjugate_gradients(v * self._on_coordinates(doubtful), precondition)
+        second = self._conjugate_gradients(v * self._parts.spread(doubtful), precondition)
         curved = abs(self._dot(v, second.lam)) > CURVED * self._dot(second.lam, metric * second.lam)
         mended = doubtful & second.finished & curved
         if (singular := ~first.finished & ~mended).any():
-            self._refuse(self._on_coordinates(singular), "{} has no gradient: the cost's Hessian is singular there")
-        if not invariant and (free := unbalanced & ~self._on_coordinates(mended)).any():
+            self._refuse(self._parts.spread(singular), "{} has no gradient: the cost's Hessian is singular there")
+        if not invariant and (free := unbalanced & ~self._parts.spread(mended)).any():
             self._refuse(
                 free,
                 "the loss changes along a free direction, which moves {}, so it has no gradient. Fix a variable, add a "
                 "prior, or let the loss depend only on what the terms determine, such as relative poses",
             )
-        return self._workspace.xp.where(self._on_coordinates(mended), second.lam, first.lam)
+        return self._workspace.xp.where(self._parts.spread(mended), second.lam, first.lam)
 
     def _conjugate_gradients(self, v: Array, precondition: Callable[[Array], Array]) -> _Attempt:
         """Each independent part has its own step lengths, and stops on its own."""
@@ -122,7 +111,7 @@ class Adjoint:
             running &= curvature != 0
             length = running * error / where(running, curvature, 1.0)
             energy += length * error
-            lengths = self._on_coordinates(length)
+            lengths = self._parts.spread(length)
             lam += lengths * direction
             residual = self._without_reactions(residual - lengths * product)
             preconditioned = precondition(residual)
@@ -130,7 +119,7 @@ class Adjoint:
             error = self._dot(residual, preconditioned)
             running &= error > ACCURACY**2 * abs(energy)
             turn = running * error / where(running, previous, 1.0)
-            direction = self._on_coordinates(running) * preconditioned + self._on_coordinates(turn) * direction
+            direction = self._parts.spread(running) * preconditioned + self._parts.spread(turn) * direction
         return _Attempt(lam, residual, error <= ACCURACY**2 * abs(energy))
 
     def _unbalanced(self, v: Array, attempt: _Attempt) -> Array:
@@ -142,7 +131,7 @@ class Adjoint:
         diagonal = self._gauss_newton.diagonal
         unjoined = v / self._workspace.xp.where(moving & (diagonal > 0), diagonal, np.inf)  # a scale even where λ = 0
         energy = abs(self._dot(v, attempt.lam)) + self._dot(v, unjoined)
-        return moving & (attempt.left_over**2 > UNBALANCED**2 * diagonal * self._on_coordinates(energy))
+        return moving & (attempt.left_over**2 > UNBALANCED**2 * diagonal * self._parts.spread(energy))
 
     def _hessian_times(self, direction: Array) -> Array:
         product = self._workspace.zeros(direction.shape)
@@ -172,14 +161,16 @@ class Adjoint:
 
     @lazy
     def _gauss_newton(self) -> GaussNewton:
-        return self._solved.gauss_newton()
+        if self._factor:
+            return SparedGaussNewton(self._factor, self._space.fixed)
+        return self._workspace.gauss_newton(self._solution)
 
     @lazy
     def _damped(self) -> tuple[Array, Callable[[Array], Array]]:
         """A positive diagonal, and a preconditioner that holds no direction. It is rare, so it runs on the host."""
         numbers = self._workspace.numbers
-        metric = kkt.metric(to_numpy(self._gauss_newton.diagonal), to_numpy(self._parts))
-        damped = SparseGaussNewton(self._solved.on_host()._linearization, shift=CURVED * metric)
+        metric = kkt.metric(to_numpy(self._gauss_newton.diagonal), self._owners)
+        damped = SparseGaussNewton(self._solution._linearization, shift=CURVED * metric)
         return numbers(metric), lambda force: numbers(damped.solve(to_numpy(force)))
 
     # Between rows, coordinates and parts
@@ -190,24 +181,25 @@ class Adjoint:
         everything[: len(step)] = step
         return everything[self.backward.groups[group].coordinates]
 
-    def _on_coordinates(self, of_parts: Array) -> Array:
-        return of_parts[self._parts]
-
     def _dot(self, a: Array, b: Array) -> Array:
         """That of each part."""
-        return self._workspace.totals(self._parts, self._workspace.numbers(a * b), len(self._outcomes.converged))
+        return self._parts.total(a * b)
 
     @lazy
-    def _parts(self) -> Array:
+    def _parts(self) -> ByPart:
+        return self._workspace.by_part(self._owners, len(self._outcomes.converged))
+
+    @lazy
+    def _owners(self) -> np.ndarray:
         """The part of each coordinate of a step."""
-        return self._workspace.indices(self._outcomes.of_block[:-1].repeat(self._space.sizes))
+        return self._outcomes.of_block[:-1].repeat(self._space.sizes)
 
     # Where there is no gradient
 
     def _require_converged(self, v: Array) -> None:
         if self._outcomes.converged.all():
             return
-        wrong = (v != 0) & self._on_coordinates(self._workspace.indices(~self._outcomes.converged))
+        wrong = (v != 0) & self._parts.spread(self._workspace.indices(~self._outcomes.converged))
         if wrong.any():
             self._refuse(
                 wrong,

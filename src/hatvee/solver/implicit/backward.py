@@ -13,7 +13,6 @@ from hatvee.lazy import lazy
 from hatvee.runtime.autodiff import needs_gradient
 from hatvee.solver.implicit.inputs import Inputs, groups_of
 from hatvee.solver.implicit.pullbacks import Output, RowsAt, Tangents
-from hatvee.solver.implicit.workspace import Workspace
 from hatvee.solver.space import Values
 from hatvee.solver.system import System
 
@@ -29,17 +28,10 @@ class Cotangents:
 class Backward:
     """A system at some values. The coordinates of the masks `following` move with their start, as fixed ones do."""
 
-    def __init__(
-        self,
-        system: System,
-        values: Values,
-        following: Mapping[type[Manifold], np.ndarray],
-        inputs: Inputs,
-        workspace: Workspace,
-    ):
+    def __init__(self, system: System, values: Values, following: Mapping[type[Manifold], np.ndarray], inputs: Inputs):
         self.system = system
-        self.values = values
-        self.workspace = workspace
+        self.workspace = inputs.workspace
+        self.values = {M: self.workspace.numbers(params) for M, params in values.items()}
         self._following = following
         self._inputs = inputs
         self._data = [data for data in inputs.data if needs_gradient(data.items)]
@@ -48,8 +40,6 @@ class Backward:
             for number, (M, places, params) in enumerate(inputs.starts)
             if needs_gradient(params) and following[M][places].any()
         ]
-        # JAX lets nobody read its inputs once the forward pass is over.
-        self._start = inputs.start(system.space, workspace) if self._starts else {}
 
     @property
     def tensors(self) -> list[Array]:
@@ -109,7 +99,7 @@ class Backward:
         if not self._starts:
             return []
         manifolds = {self._inputs.starts[number].manifold for number in self._starts}
-        cotangents = {M: self._start_cotangent(M, self._start[M], variables) for M in manifolds}
+        cotangents = {M: self._start_cotangent(M, variables) for M in manifolds}
         found = {}
         for number, (M, places, params) in reversed(list(enumerate(self._inputs.starts))):
             if M in cotangents:
@@ -119,10 +109,11 @@ class Backward:
                 cotangents[M][own] = 0.0  # since it has replaced the earlier starts
         return [found[number] for number in self._starts]
 
-    def _start_cotangent(self, M: type[Manifold], start: Array, variables: Array) -> Array:
+    def _start_cotangent(self, M: type[Manifold], variables: Array) -> Array:
         """A variable X = S K, where K is its free motion, goes to X Exp(Ad(K⁻¹) ε) as its start goes to S Exp(ε)."""
         workspace = self.workspace
         following = self._following[M]
+        start = workspace.numbers(self._inputs.start[M])
         X = self.values[M]
         tangent = variables[workspace.indices(self.tangents.coordinates(M))] * workspace.numbers(following)
         if M is Rn(M.dof):

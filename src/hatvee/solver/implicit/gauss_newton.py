@@ -9,6 +9,7 @@ import numpy as np
 from hatvee.groups import Array
 from hatvee.solver.kkt import STIFF, KKTSolver
 from hatvee.solver.linearization import Linearization
+from hatvee.solver.outcomes import NearFactor
 
 
 class GaussNewton(Protocol):
@@ -23,6 +24,22 @@ class GaussNewton(Protocol):
 
     def reactions(self, b: Array) -> list[Array]:
         """That y, in the form of the `multipliers`."""
+
+
+class SparedGaussNewton:
+    """A `GaussNewton` from the solve itself, which is near enough for a preconditioner."""
+
+    def __init__(self, factor: NearFactor, fixed: np.ndarray):
+        self._factor = factor
+        self.held = fixed
+        self.diagonal = factor.diagonal
+        self.multipliers: list[np.ndarray] = []
+
+    def solve(self, b: np.ndarray) -> np.ndarray:
+        return self._factor.solve(b)
+
+    def reactions(self, b: np.ndarray) -> list[np.ndarray]:
+        return []
 
 
 class SparseGaussNewton:

@@ -13,10 +13,10 @@ from hatvee.groups import Array
 from hatvee.groups.access import formulas_of
 from hatvee.runtime import autodiff
 from hatvee.runtime.autodiff import Autodiff
-from hatvee.solver.implicit.workspace import Workspace
+from hatvee.solver.implicit.workspace import HOST, Workspace
 from hatvee.solver.rows import Rows
-from hatvee.solver.space import Space, Values
-from hatvee.solver.starts import GivenStart
+from hatvee.solver.space import Values
+from hatvee.solver.starts import GivenStart, starting_values
 from hatvee.solver.system import System
 from hatvee.solver.terms import BoundTerm, Term
 
@@ -44,7 +44,11 @@ class Tensors:
         data = list(self._find_data(system)) if self.data else []
         tensors = [start.params for start in starts if tensor_library(start.params)] + [own.items for own in data]
         library = autodiff.find(tensors)
-        return library and Inputs(starts, data, library, library.common(tensors))
+        if library is None:
+            return None
+        like = library.common(tensors)
+        start = starting_values(system.space, list(map(_on_host, starts)))
+        return Inputs(starts, data, start, library, like, _workspace(system, like))
 
     def _find_data(self, system: System) -> Iterator[GivenData]:
         for group, rows in enumerate(groups_of(system)):
@@ -78,24 +82,17 @@ class Inputs:
 
     starts: list[GivenStart]  # a later one replaces an earlier one, and may be a NumPy array
     data: list[GivenData]
+    start: Values  # of all variables, in main memory, and not yet clipped to their bounds
     autodiff: Autodiff
     like: Array  # has the dtype and the device of the results
+    workspace: Workspace
 
     def any_needs_gradient(self) -> bool:
         return any(map(autodiff.needs_gradient, [own.params for own in self.starts] + [own.items for own in self.data]))
 
-    def start(self, space: Space, workspace: Workspace) -> Values:
-        """The starting values of all variables, not yet clipped to their bounds."""
-        values = {M: workspace.copy(params, params.shape) for M, params in space.start.items()}
-        for M, places, params in self.starts:
-            numbers = workspace.numbers(params)
-            if params.dtype.itemsize < 8:
-                numbers = formulas_of(M).from_params.call(numbers)  # back onto the manifold, to all the new digits
-            values[M][workspace.indices(places)] = numbers
-        return values
-
-    def filled(self, system: System, workspace: Workspace) -> System:
+    def filled(self, system: System) -> System:
         """The system with all its data in the workspace."""
+        workspace = self.workspace
         groups = groups_of(system)
         columns = [list(map(workspace.numbers, rows.data)) for rows in groups]
         copied = set()
@@ -109,7 +106,27 @@ class Inputs:
                 item_shape = rows.kernels.square.shapes[len(rows.places) + place]
                 columns[group][place] = workspace.copy(rows.data[place], (rows.count, *item_shape))
             columns[group][place][own] = workspace.numbers(items)
-        filled = [replace(rows, data=data) for rows, data in zip(groups, columns, strict=True)]
+        filled = list(map(workspace.with_data, groups, columns))
         terms = len(system.rows)
         constraints = system.constraints and replace(system.constraints, groups=filled[terms:])
         return System(system.space, filled[:terms], system, constraints)
+
+
+def _on_host(start: GivenStart) -> GivenStart:
+    params = HOST.numbers(start.params)
+    if start.params.dtype.itemsize < 8:
+        params = formulas_of(start.manifold).from_params.call(params)  # back onto the manifold, to all the new digits
+    return start._replace(params=params)
+
+
+def _workspace(system: System, like: Array) -> Workspace:
+    if _is_on_card(like):
+        from hatvee.solver.implicit import card
+
+        if card.suits_a_card(system):
+            return card.Card(like.device)
+    return HOST
+
+
+def _is_on_card(tensor: Array) -> bool:
+    return tensor_library(tensor) == "torch" and tensor.is_cuda

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from hatvee.calculus.arguments import ARRAY
+from hatvee.calculus.tangents import Derivative
+from hatvee.calculus.tangents import Space as Perturbation
 from hatvee.errors import GradientError, TraceError
 from hatvee.expr import guards
 from hatvee.expr.definition import Trace
-from hatvee.expr.derivatives import pullback
 from hatvee.expr.graph import Graph
 from hatvee.expr.nodes import Node, symbol
 from hatvee.groups import Array, Manifold
-from hatvee.groups.access import formulas_of
 from hatvee.runtime import Formula
 from hatvee.runtime.libraries import to_numpy
 from hatvee.solver.implicit.workspace import Workspace
@@ -72,7 +72,7 @@ class RowsAt:
         self._size = tangents.size
         slots = [(M, spread(places, (rows.count,))) for M, places in zip(rows.manifolds, rows.places, strict=True)]
         self.coordinates = workspace.indices(np.hstack([tangents.coordinates(M, places) for M, places in slots]))
-        self.arguments = [workspace.rows(values[M], places) for M, places in slots] + rows.data
+        self.arguments = [workspace.take(values[M], places) for M, places in slots] + rows.data
 
     def squares(self) -> Array:
         return self.rows.kernels.square.call(*self.arguments)
@@ -102,13 +102,13 @@ class RowsAt:
         return self._gradient(0.0, 0.0, 0.0, y)
 
     def _gradient(self, *extra: Array) -> Output:
-        formula = _gradient_formula(self.rows.kernels.residuals, tuple(self.rows.manifolds))
+        formula = self.rows.kernels.residuals.derived(_gradient_formula, tuple(self.rows.manifolds))
         return Output(formula, extra=[self._workspace.numbers(array) for array in extra])
 
     def pull(self, output: Output, cotangent: Array, data: Sequence[int] = ()) -> Pulled:
         """The cotangents of the variables, and of the data at these places."""
         xp = self._workspace.xp
-        # Guards against 0 · ∞, as in a discarded branch or a failed part, triple the time. So they are the second try.
+        # Guards against 0 · ∞, as in a discarded branch or a failed part, are slow. So they are the second try.
         for guard in guards.nowhere, guards.everywhere:
             results = self._pulled_rows(output, cotangent, tuple(data), guard)
             if all(xp.isfinite(result.sum()) for result in results):
@@ -123,7 +123,7 @@ class RowsAt:
 
     def _pulled_rows(self, output: Output, cotangent: Array, data: tuple[int, ...], guard: guards.Guard) -> list[Array]:
         try:
-            formula = _pullback_formula(output.formula, output.number, tuple(self.rows.manifolds), data, guard)
+            formula = output.formula.derived(_pullback_formula, output.number, tuple(self.rows.manifolds), data, guard)
         except TraceError as error:
             raise GradientError(
                 f"the gradient of a solution needs second derivatives of the term {self.rows.terms[0].name!r}, "
@@ -133,37 +133,36 @@ class RowsAt:
         return list(results) if data else [results]
 
 
-@lru_cache(maxsize=256)
 def _gradient_formula(residuals: Formula, manifolds: Manifolds) -> Formula:
     """Jᵀ(w r + y). The weight w is a line through its value at the present square, so that one kernel fits any loss."""
     arguments = [symbol(shape) for shape in residuals.shapes]
-    _, r = residuals.definition.call(arguments)
+    derivative = _derivative(residuals, 1, arguments, manifolds)
+    r = derivative.value
     weight, slope, present_square, y = extra = [symbol(()), symbol(()), symbol(()), symbol(r.shape)]
     w = weight + slope * (np.sum(r * r) - present_square)
-    params = arguments[: len(manifolds)]
-    gradient = _on_tangents(manifolds, params, pullback(r, w * r + y, params))
-    return _formula(arguments + extra, [gradient], residuals.name)
+    return _formula(arguments + extra, [np.concatenate(derivative.pull(w * r + y))], residuals.name)
 
 
-@lru_cache(maxsize=1024)
 def _pullback_formula(
     formula: Formula, output: int, manifolds: Manifolds, data: tuple[int, ...], guard: guards.Guard
 ) -> Formula:
     """From a cotangent of one output, and the arguments, to the cotangents of all tangents and of the chosen data."""
     arguments = [symbol(shape) for shape in formula.shapes]
-    result = formula.definition.call(arguments)[output]
-    cotangent = symbol(result.shape)
+    derivative = _derivative(formula, output, arguments, manifolds, data)
+    cotangent = symbol(derivative.value.shape)
+    parts = derivative.pull(cotangent, guard)
     count = len(manifolds)
-    params = arguments[:count]
-    parts = pullback(result, cotangent, params + [arguments[count + place] for place in data], guard)
-    variables = _on_tangents(manifolds, params, parts[:count])
-    return _formula([cotangent, *arguments], [variables, *parts[count:]], formula.name)
+    return _formula([cotangent, *arguments], [np.concatenate(parts[:count]), *parts[count:]], formula.name)
 
 
-def _on_tangents(manifolds: Manifolds, params: list[Node], cotangents: list[Node]) -> Node:
-    """Cotangents of the variables' `params`, as those of their right tangents, end to end."""
-    pulls = [formulas_of(M).pull_plus_right.definition for M in manifolds]
-    return np.concatenate([pull.call([x, c])[0] for pull, x, c in zip(pulls, params, cotangents, strict=True)])
+def _derivative(
+    formula: Formula, output: int, arguments: list[Node], manifolds: Manifolds, data: tuple[int, ...] = ()
+) -> Derivative:
+    """That of one output, in the variables' right tangents and in the numbers of the chosen data."""
+    numbers = Perturbation(ARRAY, "right")
+    inputs = [(x, Perturbation(M, "right")) for x, M in zip(arguments, manifolds, strict=False)]
+    inputs += [(arguments[len(manifolds) + place], numbers) for place in data]
+    return Derivative(Graph(arguments, [formula.definition.call(arguments)[output]]), inputs, numbers)
 
 
 def _formula(inputs: list[Node], outputs: list[Node], name: str) -> Formula:

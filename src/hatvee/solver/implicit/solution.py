@@ -14,11 +14,11 @@ from hatvee.groups import Array, Manifold
 from hatvee.lazy import lazy
 from hatvee.runtime import Formula
 from hatvee.runtime.autodiff import Pullback
-from hatvee.solver.implicit.adjoint import Adjoint, Solved
+from hatvee.solver.descent import Descent
+from hatvee.solver.implicit.adjoint import Adjoint
 from hatvee.solver.implicit.backward import Backward
 from hatvee.solver.implicit.inputs import Inputs
 from hatvee.solver.implicit.pullbacks import Output
-from hatvee.solver.implicit.workspace import HOST
 from hatvee.solver.outcomes import Outcome
 from hatvee.solver.solution import Solution
 from hatvee.solver.system import Point, System
@@ -32,17 +32,17 @@ class TensorSolution(Solution):
     No pullback may hold this object, which holds their results: PyTorch would never free the circle.
     """
 
-    def __init__(self, solved: Solved, inputs: Inputs):
-        plain = solved.solution
+    def __init__(self, descent: Descent, inputs: Inputs):
+        plain = Solution(descent)
         self.converged = plain.converged
         self.reason = plain.reason
         self.iterations = plain.iterations
         self._space = plain._space
-        self._solved = solved
+        self._plain = plain
         self._inputs = inputs
         fixed = {M: self._space.fixed_mask(M) for M in plain._values}
-        self._backward = Backward(plain._system, plain._values, fixed, inputs, solved.workspace)
-        self._adjoint = Adjoint(self._backward, solved)
+        self._backward = Backward(plain._system, plain._values, fixed, inputs)
+        self._adjoint = Adjoint(self._backward, plain, descent.factor)
         self._row_results: dict[tuple[int, Formula], list[Array]] = {}
 
         # All values are one node, so that one backward pass takes one adjoint, and sees the whole loss.
@@ -50,61 +50,63 @@ class TensorSolution(Solution):
         self._values = dict(zip(plain._values, params, strict=True))
 
     def _params(self, M: type[Manifold], places: np.ndarray) -> Array:
-        return self._values[M][places.flatten()].reshape(*places.shape, M.param_size)
+        return self._take(self._values[M], places.ravel()).reshape(*places.shape, M.param_size)
 
     @lazy
     def cost(self) -> Array:  # type: ignore[override]
-        (cost,) = self._attach([self._solved.solution.cost], partial(_pull_cost, self._adjoint))
+        (cost,) = self._attach([self._plain.cost], partial(_pull_cost, self._adjoint))
         return cost
 
     def outcome(self, variable: Variable) -> Outcome:
-        plain = self._solved.solution
+        plain = self._plain
         blocks = self._space.blocks_of(variable)
         parts = plain._outcomes.of_block[blocks].flatten()
-        return plain.outcome(variable)._replace(cost=self._part_costs[parts].reshape(blocks.shape))
+        return plain.outcome(variable)._replace(
+            cost=self._take(self._part_costs, parts % len(self._part_costs)).reshape(blocks.shape)
+        )
 
     def residuals(self, term: Term, whitened: bool = False) -> Array:
-        group, rows = self._solved.solution._terms.find(term)
+        group, rows = self._plain._terms.find(term)
         both = self._of_rows(group, self._backward.groups[group].rows.kernels.residuals)
-        return _picked(both[bool(whitened)], rows).reshape(term.shape + term.residual_shape)
+        return self._take(both[bool(whitened)], rows).reshape(term.shape + term.residual_shape)
 
     def weights(self, term: Term) -> Array:
-        group, rows = self._solved.solution._terms.find(term)
-        return _picked(self._weights[group], rows).reshape(term.shape)
+        group, rows = self._plain._terms.find(term)
+        return self._take(self._weights[group], rows).reshape(term.shape)
 
     def linearized(self, term: Term) -> tuple[Array, Array]:
-        group, rows = self._solved.solution._terms.find(term)
+        group, rows = self._plain._terms.find(term)
         r, J = self._of_rows(group, self._backward.groups[group].rows.kernels.linearized, invariant=False)
-        return _picked(r, rows), _picked(J, rows)
+        return self._take(r, rows), self._take(J, rows)
 
     def determined(self, variable: Variable) -> np.ndarray:
-        return self._on_host.determined(variable)
+        return self._plain.determined(variable)
 
     # Results without a gradient
 
     @lazy
     def history(self) -> Array:  # type: ignore[override]
-        return self._without_gradient("history", self._solved.solution.history)
+        return self._without_gradient("history", self._plain.history)
 
     @lazy
     def violation(self) -> Array:  # type: ignore[override]
-        return self._without_gradient("violation", self._solved.solution.violation)
+        return self._without_gradient("violation", self._plain.violation)
 
     def multipliers(self, handle: Term | Variable) -> Array:
-        return self._without_gradient("multipliers", self._on_host.multipliers(handle))
+        return self._without_gradient("multipliers", self._plain.multipliers(handle))
 
     def covariance(self, variable: Variable) -> Array:
-        return self._without_gradient("covariance", self._on_host.covariance(variable))
+        return self._without_gradient("covariance", self._plain.covariance(variable))
 
     def joint(self, *variables: Variable) -> Array:
-        return self._without_gradient("joint", self._on_host.joint(*variables))
+        return self._without_gradient("joint", self._plain.joint(*variables))
 
     def __repr__(self) -> str:
-        return repr(self._solved.solution)
+        return repr(self._plain)
 
     def __reduce__(self) -> storage.Record:
         """It is stored as any solution is, and comes back with NumPy arrays."""
-        return self._on_host.__reduce__()
+        return self._plain.__reduce__()
 
     def __deepcopy__(self, memo: object) -> TensorSolution:
         return self  # it never changes, and a copy would lose the gradient
@@ -116,6 +118,10 @@ class TensorSolution(Solution):
 
     def _attach(self, results: Sequence[Array], pullback: Pullback) -> list[Array]:
         return self._inputs.autodiff.attach(results, self._backward.tensors, pullback, self._inputs.like)
+
+    def _take(self, results: Array, rows: np.ndarray | slice) -> Array:
+        """A copy of some rows, which their reader may change."""
+        return self._inputs.autodiff.take(results, np.r_[rows])
 
     def _without_gradient(self, name: str, result: Array) -> Array:
         return self._attach([result], partial(_refuse, name))[0]
@@ -130,35 +136,26 @@ class TensorSolution(Solution):
 
     @lazy
     def _weights(self) -> list[Array]:
-        weights = [self._solved.workspace.copy(at.weights(), (at.rows.count,)) for at in self._backward.groups]
+        weights = [self._inputs.workspace.copy(at.weights(), (at.rows.count,)) for at in self._backward.groups]
         return self._attach(weights, partial(_pull_weights, self._adjoint))
 
     @lazy
     def _part_costs(self) -> Array:
         """With a last entry for part -1."""
-        outcomes = self._solved.solution._outcomes
+        outcomes = self._plain._outcomes
         pullback = partial(_pull_part_costs, self._adjoint, outcomes.of_block)
         return self._attach([np.append(outcomes.cost, 0.0)], pullback)[0]
-
-    @lazy
-    def _on_host(self) -> Solution:
-        return self._solved.on_host()
 
 
 def cost_at(system: System, point: Point, inputs: Inputs) -> Array:
     """The cost at this point as a tensor. No variable moves, so each follows its start."""
     following = {M: np.ones((len(params), M.dof), bool) for M, params in point.values.items()}
-    backward = Backward(system, point.values, following, inputs, HOST)
+    backward = Backward(system, point.values, following, inputs)
 
     def pullback(cotangents: Sequence[Array]) -> list[Array]:
-        return backward.gradients(backward.from_costs([HOST.numbers(cotangents[0])] * len(system.rows)))
+        return backward.gradients(backward.from_costs([inputs.workspace.numbers(cotangents[0])] * len(system.rows)))
 
     return inputs.autodiff.attach([point.cost], backward.tensors, pullback, inputs.like)[0]
-
-
-def _picked(results: Array, rows: slice) -> Array:
-    """A copy of some rows, which their reader may change."""
-    return results[np.arange(rows.start, rows.stop)]
 
 
 # The pullbacks
@@ -180,7 +177,7 @@ def _pull_part_costs(adjoint: Adjoint, part_of_block: np.ndarray, cotangents: Se
     of_parts = workspace.copy(cotangents[0], cotangents[0].shape)
     of_parts[-1] = 0.0
     parts = [part_of_block[backward.system.cliques(rows)].max(axis=1) for rows in backward.system.rows]
-    return adjoint.gradients(backward.from_costs([workspace.rows(of_parts, own) for own in parts]), invariant=True)
+    return adjoint.gradients(backward.from_costs([workspace.take(of_parts, own) for own in parts]), invariant=True)
 
 
 def _pull_rows(

@@ -1,14 +1,27 @@
-"""Where the numbers of a solve and of its adjoint lie."""
+"""Where the data of a solve, and the numbers of its adjoint, lie."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from types import ModuleType
+from typing import Protocol
 
 import numpy as np
 
 from hatvee.expr import Shape
 from hatvee.groups import Array
 from hatvee.runtime.libraries import to_numpy
+from hatvee.solver.implicit.gauss_newton import GaussNewton, SparseGaussNewton
+from hatvee.solver.partition import Runs
+from hatvee.solver.rows import Rows
+from hatvee.solver.solution import Solution
+
+
+class ByPart(Protocol):
+    """Numbers that each belong to a part, as `Runs` has them."""
+
+    def total(self, numbers: Array) -> Array: ...
+    def spread(self, by_part: Array) -> Array: ...
 
 
 class Workspace:
@@ -30,7 +43,7 @@ class Workspace:
         """Whole numbers or a mask, for indexing."""
         return array
 
-    def rows(self, array: Array, places: np.ndarray) -> Array:
+    def take(self, array: Array, places: np.ndarray) -> Array:
         return array.take(places, axis=0)
 
     def zeros(self, shape: Shape) -> Array:
@@ -39,6 +52,15 @@ class Workspace:
     def totals(self, places: Array, numbers: Array, length: int) -> Array:
         """For each place up to `length`, the sum of the numbers that go there."""
         return np.bincount(places, numbers, length).astype(np.float64, copy=False)  # with no numbers, it gives integers
+
+    def by_part(self, owners: np.ndarray, parts: int) -> ByPart:
+        return Runs(owners, parts)
+
+    def with_data(self, rows: Rows, data: list[Array]) -> Rows:
+        return replace(rows, data=data)
+
+    def gauss_newton(self, solution: Solution) -> GaussNewton:
+        return SparseGaussNewton(solution._linearization)
 
 
 HOST = Workspace()

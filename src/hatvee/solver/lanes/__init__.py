@@ -8,6 +8,7 @@
 | `iteration.py`, `factor.py` | how a trial is judged, and the next one proposed |
 | `faces.py` | how a step is fitted into bounds |
 | `driver.py`, `kernel.py` | the native loop that runs those formulas on many parts, and on threads |
+| `card.py` | the same loop for rows on a CUDA card |
 | `probes.py` | the checks of last points that H alone cannot vouch for |
 | `solve.py` | a family's course through all that, as the ledger sees it |
 """

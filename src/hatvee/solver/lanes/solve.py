@@ -40,7 +40,7 @@ class Lanes:
         self._ledger = ledger
         self._family = family
         self._fields = family.layout.fields
-        self._driver = Driver(family, ledger.values, ledger.tolerance)
+        self._driver = _driver_for(family)(family, ledger.values, ledger.tolerance)
         self._is_lone = len(ledger.parts) == 1  # then the reason of its verdict is shown
         self._smooth: _Cohort | None = self._set_out()
         self._rough: _Cohort | None = None
@@ -171,3 +171,12 @@ def _as_index(numbers: np.ndarray) -> np.ndarray | slice:
     if stop - first == len(numbers) and (len(numbers) <= 2 or (numbers[1:] > numbers[:-1]).all()):
         return slice(first, stop)
     return numbers
+
+
+def _driver_for(family: Family) -> type[Driver]:
+    """Rows hold tensors only if they are meant to stay on a CUDA card."""
+    if type(family.bundles[0].rows.data[-1]) is np.ndarray:
+        return Driver
+    from hatvee.solver.lanes.card import CardDriver
+
+    return CardDriver
