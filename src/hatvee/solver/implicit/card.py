@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -80,7 +80,7 @@ class Card(Workspace):
         return _Scattered(self, self.indices(owners), parts)
 
     def with_data(self, rows: Rows, data: list[Array]) -> Rows:
-        return CardRows(**{field.name: getattr(rows, field.name) for field in fields(rows)} | {"data": data})
+        return replace(CardRows(*(getattr(rows, field.name) for field in fields(rows))), data=data)
 
     def gauss_newton(self, solution: Solution) -> GaussNewton:
         return _DenseGaussNewton(self, solution._system, solution._values)

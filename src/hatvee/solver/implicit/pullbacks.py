@@ -14,7 +14,7 @@ from hatvee.errors import GradientError, TraceError
 from hatvee.expr import guards
 from hatvee.expr.definition import Trace
 from hatvee.expr.graph import Graph
-from hatvee.expr.nodes import Node, symbol
+from hatvee.expr.nodes import Node, gather, symbol
 from hatvee.groups import Array, Manifold
 from hatvee.runtime import Formula
 from hatvee.runtime.libraries import to_numpy
@@ -140,7 +140,7 @@ def _gradient_formula(residuals: Formula, manifolds: Manifolds) -> Formula:
     r = derivative.value
     weight, slope, present_square, y = extra = [symbol(()), symbol(()), symbol(()), symbol(r.shape)]
     w = weight + slope * (np.sum(r * r) - present_square)
-    return _formula(arguments + extra, [np.concatenate(derivative.pull(w * r + y))], residuals.name)
+    return _formula(arguments + extra, [_joined(derivative.pull(w * r + y))], residuals.name)
 
 
 def _pullback_formula(
@@ -152,7 +152,7 @@ def _pullback_formula(
     cotangent = symbol(derivative.value.shape)
     parts = derivative.pull(cotangent, guard)
     count = len(manifolds)
-    return _formula([cotangent, *arguments], [np.concatenate(parts[:count]), *parts[count:]], formula.name)
+    return _formula([cotangent, *arguments], [_joined(parts[:count]), *parts[count:]], formula.name)
 
 
 def _derivative(
@@ -160,9 +160,13 @@ def _derivative(
 ) -> Derivative:
     """That of one output, in the variables' right tangents and in the numbers of the chosen data."""
     numbers = Perturbation(ARRAY, "right")
-    inputs = [(x, Perturbation(M, "right")) for x, M in zip(arguments, manifolds, strict=False)]
-    inputs += [(arguments[len(manifolds) + place], numbers) for place in data]
+    inputs = {x: Perturbation(M, "right") for x, M in zip(arguments, manifolds, strict=False)}
+    inputs |= {arguments[len(manifolds) + place]: numbers for place in data}
     return Derivative(Graph(arguments, [formula.definition.call(arguments)[output]]), inputs, numbers)
+
+
+def _joined(vectors: list[Node]) -> Node:
+    return gather(vectors, np.arange(sum(vector.size for vector in vectors)))
 
 
 def _formula(inputs: list[Node], outputs: list[Node], name: str) -> Formula:

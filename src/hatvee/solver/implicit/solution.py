@@ -53,7 +53,7 @@ class TensorSolution(Solution):
         return self._take(self._values[M], places.ravel()).reshape(*places.shape, M.param_size)
 
     @lazy
-    def cost(self) -> Array:  # type: ignore[override]
+    def cost(self) -> Array:
         (cost,) = self._attach([self._plain.cost], partial(_pull_cost, self._adjoint))
         return cost
 
@@ -85,11 +85,11 @@ class TensorSolution(Solution):
     # Results without a gradient
 
     @lazy
-    def history(self) -> Array:  # type: ignore[override]
+    def history(self) -> Array:
         return self._without_gradient("history", self._plain.history)
 
     @lazy
-    def violation(self) -> Array:  # type: ignore[override]
+    def violation(self) -> Array:
         return self._without_gradient("violation", self._plain.violation)
 
     def multipliers(self, handle: Term | Variable) -> Array:
