@@ -17,6 +17,7 @@ SECTIONS = [
     "posegraphs",
     "robust",
     "problems",
+    "online",
     "bundle",
     "parts",
     "constraints",

@@ -372,6 +372,8 @@ def test_memory_stays_flat_with_a_lag(rng):
             x = smoother.variable(np.zeros(2), time=t)
             smoother.add(difference, lasting, x, rng.normal(size=2))
             smoother.add(np.subtract, x, rng.normal(size=2))
+            if t % 10 == 0:  # a frame in which nothing was seen
+                smoother.add(np.subtract, smoother.variable(np.zeros((0, 2)), time=t), np.zeros(2))
             smoother.update()
             if t in (999, 2999):
                 gc.collect()

@@ -58,14 +58,14 @@ def _grow(network: Network, minimum: State) -> State:
         if network.held[node]:
             smoother.fix(variables[node])
 
-    corrections = {}  # for each part, from the minimum's frame to that of the growing map
+    corrections: dict[int, Any] = {}  # for each part, from the minimum's frame to that of the growing map
     for k, pose in enumerate(minimum.poses):
         correction = corrections.get(network.part[k], network.group.identity())
         enter(k, pose, correction @ pose)
-        for residual, i, j, data, information in arriving[k]:
+        for residual, i, j, own, information in arriving[k]:
             if j not in variables:
                 enter(j, minimum.points[j - count], correction.apply(minimum.points[j - count]))
-            smoother.add(residual, variables[i], variables[j], *data, information=information)
+            smoother.add(residual, variables[i], variables[j], *own, information=information)
         smoother.update()
         corrections[network.part[k]] = smoother[variables[k]] @ pose.inverse()
 

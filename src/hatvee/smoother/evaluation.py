@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from hatvee.native.kernels import Pointer, inline
 from hatvee.native.kernels.basics import address_of, at, prefetch, run_loop, short_loop
-from hatvee.native.kernels.short import copy, dot
+from hatvee.native.kernels.short import copy
+from hatvee.native.kernels.simd import dot
 from hatvee.smoother.records import (
     BATCH_WORDS,
     LONGEST_BATCH,
@@ -35,8 +36,8 @@ class _Batch(NamedTuple):
     """The items of one form in `work.batch`."""
 
     form: int
-    count: int
-    size: int
+    length: int
+    size: int  # of an item
 
 
 @inline
@@ -79,7 +80,7 @@ def _run(g: Graph, batch: _Batch, formula: int, output: int) -> None:
         g.work.operands[k] = address_of(at(g.work.items, g.integers[formula + 2 + k]))
         strides[k] = 8 * batch.size
     _output(g, batch, 0)[output] = math.nan
-    run_loop(g.integers[formula], 0, batch.count, g.work.operands, strides)
+    run_loop(g.integers[formula], 0, batch.length, g.work.operands, strides)
 
 
 # Variables
@@ -98,10 +99,10 @@ def compute_estimates(g: Graph) -> None:
         batch = _next_batch(g, g.variables.queued)
         size = g.variables.size[g.work.batch[0]]
         dof = g.variables.dof[g.work.batch[0]]
-        for i in range(batch.count):
+        for i in range(batch.length):
             copy(size + dof, numbers_of(g, g.work.batch[i]).origin, at(g.work.items, i * batch.size))
         _run(g, batch, g.forms.evaluate[batch.form], 0)
-        for i in range(batch.count):
+        for i in range(batch.length):
             copy(size, _output(g, batch, i), numbers_of(g, g.work.batch[i]).estimate)
 
 
@@ -112,7 +113,7 @@ def compute_estimates(g: Graph) -> None:
 def _next_rows(g: Graph, at_estimate: bool) -> _Batch:
     """A batch of rows, with their variables' x or θ and their data laid out."""
     batch = _next_batch(g, g.rows.queued)
-    for i in range(batch.count):
+    for i in range(batch.length):
         row = g.work.batch[i]
         prefetch(at(g.reals, g.rows.residual[row]), g.members.height[row] * (1 + g.members.width[row]))
         item = at(g.work.items, i * batch.size)
@@ -182,7 +183,7 @@ def linearize(g: Graph, count: int) -> bool:
         _run(g, batch, g.forms.linearize[batch.form], 0)
         m = g.forms.height[batch.form]
         D = g.forms.width[batch.form]
-        for i in range(batch.count):
+        for i in range(batch.length):
             row = g.work.batch[i]
             r = _output(g, batch, i)
             _clear_fixed_columns(g, row, at(r, m))
@@ -240,14 +241,14 @@ def evaluate(g: Graph, count: int, adopting: bool) -> int:
     while g.status.queue[0]:
         batch = _next_rows(g, True)
         _run(g, batch, g.forms.evaluate[batch.form], 0)
-        for i in range(batch.count):
+        for i in range(batch.length):
             r = _output(g, batch, i)
             r[SQUARE] = dot(g.forms.height[batch.form], r, r)
             r[COST] = r[SQUARE]
             r[WEIGHT] = 1.0
         if g.forms.loss[batch.form]:
             _run(g, batch, g.forms.loss[batch.form], COST)
-        for i in range(batch.count):
+        for i in range(batch.length):
             row = g.work.batch[i]
             r = _output(g, batch, i)
             cost += r[COST] + 0 * r[SQUARE] if r[WEIGHT] >= FALLING else math.nan
@@ -328,7 +329,7 @@ def check_jacobians(g: Graph, count: int) -> None:
         _run(g, batch, g.forms.linearize[batch.form], 0)
         m = g.forms.height[batch.form]
         D = g.forms.width[batch.form]
-        for i in range(batch.count):
+        for i in range(batch.length):
             row = g.work.batch[i]
             old = at(g.reals, g.rows.residual[row] + m)
             new = at(_output(g, batch, i), m)

@@ -111,7 +111,7 @@ def rows_of(bound: BoundTerm) -> tuple[Form, np.ndarray]:
     start = 0
     for array, shape in zip([*arguments, root], form.residuals.inputs[len(kinds) :], strict=True):
         size = math.prod(shape)
-        data[:, start : start + size] = array.reshape(-1 if size and array.size else len(data), size)
+        data[:, start : start + size] = array.reshape(1 if array.shape == shape else len(data), size)
         start += size
     if bound.loss is not None:
         data[:, start:] = bound.loss.captured

@@ -44,7 +44,7 @@ class _Runs(NamedTuple):
 
     source: Pointer  # where each begins in the child; the next begins where it ends
     target: Pointer
-    count: int
+    length: int  # of these lists
 
 
 @inline
@@ -192,7 +192,7 @@ def _add_child(g: Graph, child: int, F: Matrix) -> None:
     """Add its Schur complement, a strip of columns at a time."""
     G = matrix_of(g, child)
     runs = _find_runs(g, child, F)
-    for b in range(runs.count):
+    for b in range(runs.length):
         first = runs.source[b]
         end = min(runs.source[b + 1], G.width)
         shift = runs.target[b] - first
@@ -200,7 +200,7 @@ def _add_child(g: Graph, child: int, F: Matrix) -> None:
             n = min(end - j, COLUMNS)
             source = at(G.values, j * G.height)
             target = at(F.values, (j + shift) * F.height)
-            for a in range(b, runs.count):
+            for a in range(b, runs.length):
                 i = max(runs.source[a], j)
                 m = runs.source[a + 1] - i
                 top = runs.target[a] + i - runs.source[a]

@@ -79,7 +79,9 @@ class Handles:
 
     def declare(self, handle: Variable, records: Sequence[int], times: Sequence[float]) -> None:
         """`times` has one for each variable, or none."""
-        entry = self.entries[handle.declarations[0].key] = Entry(handle, records)
+        entry = Entry(handle, records)
+        if records:
+            self.entries[handle.declarations[0].key] = entry
         self.count += 1
         for position, time in enumerate(times):
             if time > self.now:

@@ -158,7 +158,7 @@ def _fields(record: type[T], integers: np.ndarray, reals: np.ndarray) -> T:
 
 
 def _as_memoryviews(arrays: Any) -> Any:
-    return type(arrays)(*map(memoryview, arrays))
+    return type(arrays)(*(array.data for array in arrays))
 
 
 def _aligned(size: int) -> np.ndarray:

@@ -11,7 +11,7 @@ import math
 
 from hatvee.native.kernels import Pointer, inline, kernel
 from hatvee.native.kernels.basics import at, short_loop
-from hatvee.native.kernels.short import dot
+from hatvee.native.kernels.simd import dot
 from hatvee.smoother.evaluation import times_jacobian
 from hatvee.smoother.fronts import matrix_of
 from hatvee.smoother.records import (

@@ -31,14 +31,14 @@ FRONT_WORK = 3000  # and those that setting up a front is
 class _Top(NamedTuple):
     """The variables to eliminate."""
 
-    count: int
+    variables: int
     width: int
 
 
 class _Clique(NamedTuple):
     """A pivot and its neighbours, which are listed in `work.variables`."""
 
-    count: int
+    variables: int
     width: int
 
 
@@ -49,10 +49,10 @@ def order(g: Graph) -> int:
     top = _list_elements(g)
     for key in range(3 * (top.width + 1)):
         g.work.buckets[key] = 0
-    for k in range(top.count):
+    for k in range(top.variables):
         _put_in_bucket(g, top, g.work.variables[k])
 
-    remaining = top.count
+    remaining = top.variables
     lowest = 0
     while remaining:
         while not g.work.buckets[lowest]:
@@ -73,7 +73,7 @@ def order(g: Graph) -> int:
             break
         remaining -= pivots
         separator = g.members.width[front] - columns_of(g, front)[g.members.pivots[front]]
-        for k in range(clique.count - pivots):
+        for k in range(clique.variables - pivots):
             v = g.work.variables[k]
             _take_from_bucket(g, top, v)
             shrunk = g.variables.degree[v] - (clique.width - separator)
@@ -237,7 +237,7 @@ def _split_clique(g: Graph, top: _Top, pivot: int, clique: _Clique) -> int:
     """Move to `work.stack` the variables that have no neighbour outside the clique, and count them."""
     pivots = 0
     lateness = _lateness(g, pivot)
-    for k in range(clique.count):
+    for k in range(clique.variables):
         short_loop()
         v = g.work.variables[k]
         if g.variables.hits[v] == g.variables.live[v] and _lateness(g, v) <= lateness:
@@ -253,7 +253,7 @@ def _split_clique(g: Graph, top: _Top, pivot: int, clique: _Clique) -> int:
 def _make_front(g: Graph, pivot: int, clique: _Clique, pivots: int) -> int:
     """The front of the pivots in `work.stack`, with the separator in `work.variables`. It is 0 after a shortage."""
     elements = _elements_of(g, pivot)
-    separator = clique.count - pivots
+    separator = clique.variables - pivots
     width = clique.width
     merged = new_mark(g)
     for i in range(g.variables.length[pivot]):

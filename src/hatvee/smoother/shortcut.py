@@ -75,7 +75,8 @@ def single_value(value: object) -> tuple[Kind, bytes] | None:
         return None
     if type(numbers) is not bytes or not numbers or not is_plainly_finite(numbers):
         return None
-    return _kind(type(value) if is_element else len(numbers) // 8), numbers
+    kind: Any = type(value) if is_element else len(numbers) // 8
+    return _kind(kind), numbers
 
 
 @cache
@@ -92,7 +93,7 @@ def split(
     variables = []
     arrays: list[Any] = []
     try:
-        key = [Plan, name, None if loss is None else loss_as_recorded(loss, "") or loss]
+        key: list[Hashable] = [Plan, name, None if loss is None else loss_as_recorded(loss, "") or loss]
         for arg in args:
             if type(arg) is not Variable:
                 key.append(flatten(arg, arrays))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import lru_cache
 from numbers import Real
 from typing import Any, NamedTuple, NoReturn, TypeVar, overload
 
@@ -70,7 +70,7 @@ class Smoother:
         self._core = Core()
         self._handles = Handles(None if lag is None else float(lag))
         self._keys = shortcut.new_keys()
-        self._rows: dict[bytes, Sequence[int]] = {}  # of each term that is whole, by its key
+        self._rows: dict[bytes, Sequence[int]] = {}  # of each term that is whole and not empty, by its key
         self._terms: dict[int, Term] = {}  # of each row
 
     # Building
@@ -141,7 +141,8 @@ class Smoother:
             shortcut.learn(arguments, bound, form)
         pairs = zip(variables.tolist(), all_data, strict=True)
         rows = [self._core.add_row(form, ends, numbers.tobytes()) for ends, numbers in pairs]
-        self._rows[bound.term.key] = rows
+        if rows:
+            self._rows[bound.term.key] = rows
         self._terms.update(dict.fromkeys(rows, bound.term))
         return bound.term
 
@@ -156,7 +157,7 @@ class Smoother:
         for row in self._rows_of_term(term):
             self._core.remove_row(row)
             del self._terms[row]
-        del self._rows[term.key]
+        self._rows.pop(term.key, None)
 
     def fix(self, variable: Variable, coordinates: ArrayLike | slice | None = None) -> None:
         """Hold variables at their present estimates, or only some `coordinates` of their right tangents."""
@@ -332,12 +333,12 @@ class Smoother:
         return form, variables.reshape(-1, len(bound.variables)), data
 
     def _rows_of_term(self, term: Term) -> Sequence[int]:
-        if not isinstance(term, Term) or term.key not in self._rows:
+        if not isinstance(term, Term) or (term.key not in self._rows and term.count):
             raise InputError(f"{term!r:.80} is not a term of this smoother, or it has been removed or marginalized")
-        return self._rows[term.key]
+        return self._rows.get(term.key, ())
 
     def _whole_terms(self) -> dict[Term, Sequence[int]]:
-        return {self._terms[rows[0]]: rows for rows in self._rows.values() if rows}
+        return {self._terms[rows[0]]: rows for rows in self._rows.values()}
 
     def _update(self) -> bool:
         try:
@@ -443,6 +444,6 @@ def _no_covariance(variables: Sequence[Variable], group: int) -> SingularError:
     )
 
 
-@cache
+@lru_cache(maxsize=16)
 def _identity(size: int) -> np.ndarray:
     return np.eye(size)

@@ -15,12 +15,13 @@ from hatvee.smoother.descent import Descent
 from hatvee.smoother.forms import Form
 from hatvee.smoother.handles import Entry
 from hatvee.solver import Solution, Term
+from hatvee.solver.variables import Declaration
 
 
 def solution_of(core: Core, entries: Iterable[Entry], terms: Mapping[Term, Sequence[int]], end: Descent) -> Solution:
     """The Jacobians are those of the rows' models, so that its covariances are the smoother's."""
     by_manifold: dict[type[Manifold], list[int]] = defaultdict(list)
-    declarations = []
+    declarations: list[Declaration] = []
     for entry in entries:
         declarations += entry.handle.declarations
         by_manifold[entry.handle.kind.manifold] += entry.records
@@ -62,7 +63,7 @@ def _terms_by_form(core: Core, terms: Mapping[Term, Sequence[int]]) -> dict[Form
     groups: dict[Form, dict[Term, Sequence[int]]] = defaultdict(dict)
     listed = set(core.new_rows)
     for term, rows in terms.items():
-        if rows and rows[0] not in listed:
+        if rows[0] not in listed:
             groups[core.forms[rows[0]]][term] = rows
             listed.update(rows)
     for form, all_rows in core.rows_by_form().items():

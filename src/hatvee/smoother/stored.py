@@ -54,7 +54,7 @@ def load_core(
 ) -> Loaded:
     """The `new` and `removed` rows wait for the next update. `retired` is the cost of rows that left no prior."""
     core = Core()
-    variables = {}
+    variables: dict[int, int] = {}
     for fields in manifolds:
         M = described(fields["manifold"])
         own = np.array([core.add_variable(M, b"") for _ in fields["names"]])

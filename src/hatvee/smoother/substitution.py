@@ -7,8 +7,8 @@ import math
 from hatvee.native.kernels import Pointer, inline, kernel
 from hatvee.native.kernels.basics import PADDING, at, short_loop
 from hatvee.native.kernels.product import add_product
-from hatvee.native.kernels.short import copy, dot
-from hatvee.native.kernels.simd import COLUMNS
+from hatvee.native.kernels.short import copy
+from hatvee.native.kernels.simd import COLUMNS, dot
 from hatvee.smoother.fronts import matrix_of
 from hatvee.smoother.records import (
     DONE,

@@ -10,6 +10,7 @@ from hatvee.native.kernels.language import operation
 
 LANES = machine.vector_bytes() // 8
 VECTORS, COLUMNS = LANES // 2, 6  # a tile of this shape just fills the registers
+TAIL = [LANES >> k for k in range(1, LANES.bit_length())]  # what is left after whole vectors is a sum of these
 
 Size = ir.Value | int  # a Python number if it is known while compiling
 
@@ -104,29 +105,28 @@ def scaled_copy(code: ir.Function, count: Size, factor: ir.Operand, source: ir.A
 
 
 @operation
-def add_matrix(code: ir.Function, m: Size, n: Size, A: ir.Address, lda: Size, C: ir.Address, ldc: Size) -> None:
-    """`C[i + j ldc] += A[i + j lda]`, for i < m and j < n."""
-    simd = Vectors(code)
-    with code.counting(m, LANES) as i, code.counting(n) as j:
-        short_loop.function(code)
-        place = C.at(i + j * ldc)
-        simd.store(simd.load(place, m - i) + simd.load(A.at(i + j * lda), m - i), place, m - i)
-
-
-@operation
 def dot(code: ir.Function, count: Size, x: ir.Address, y: ir.Address) -> ir.Value:
     """`x[:count] @ y[:count]`."""
     if isinstance(count, int):
         return _constant_dot(code, count, x, y)
-    simd = Vectors(code)
-    sums = code.allocate(ir.DOUBLE, LANES)
-    code.store(simd.splat(0.0), sums)
-    with code.counting(count, LANES) as i:
+    room = code.allocate(ir.DOUBLE, LANES)  # for the sums; LLVM keeps them in a register
+
+    def add_terms(i: ir.Value, lanes: int) -> None:
         short_loop.function(code)
-        a = simd.load(x.at(i), count - i)
-        b = simd.load(y.at(i), count - i)
-        code.store(simd.multiply_add(a, b, code.load(simd.type, sums)), sums)
-    return simd.total(code.load(simd.type, sums))
+        simd = Vectors(code, lanes)
+        sums = code.load(simd.type, room)
+        code.store(simd.multiply_add(simd.load(x.at(i), lanes), simd.load(y.at(i), lanes), sums), room)
+
+    code.store(Vectors(code).splat(0.0), room)
+    with code.counting(count & -LANES, LANES) as i:
+        add_terms(i, LANES)
+    for lanes in TAIL:
+        sums = code.load(ir.vector(2 * lanes, ir.DOUBLE), room)
+        room = code.allocate(ir.DOUBLE, lanes)
+        code.store(code.shuffle(sums, None, range(lanes)) + code.shuffle(sums, None, range(lanes, 2 * lanes)), room)
+        with code.when((count & lanes).differs(0)):
+            add_terms(count & -2 * lanes, lanes)
+    return code.load(ir.DOUBLE, room)
 
 
 def _constant_dot(code: ir.Function, count: int, x: ir.Address, y: ir.Address) -> ir.Value:
