@@ -30,6 +30,7 @@ from hatvee.uncertainty import Gaussian
 
 M = TypeVar("M", bound=Manifold)
 
+TOLERANCE = 1e-8  # of a full solve, by default
 MANY_PATHS = 1e7  # covariances times variables, from which one selected inversion is quicker than a solve for each
 
 _ONLY = np.zeros((), int)  # the positions of a single variable
@@ -202,12 +203,12 @@ class Smoother:
             self._let_go(entry, position, None)
         self._core.factorize_marginals()
 
-    def solve(self, max_iterations: int = 100, tolerance: float = 1e-8) -> Solution:
+    def solve(self, max_iterations: int = 100, tolerance: float | None = None) -> Solution:
         """Take in all edits, and converge as fully as `Problem.solve` does. Nothing expires until the next `update`."""
         check_limits(max_iterations, tolerance)
         self._update()
         try:
-            end = descent.descend(self._core, tolerance, max_iterations)
+            end = descent.descend(self._core, TOLERANCE if tolerance is None else tolerance, max_iterations)
         except descent.RowFault as fault:
             raise self._named(fault) from None
         return self._as_solution(end)

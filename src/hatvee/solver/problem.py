@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Mapping
-from numbers import Integral, Real
 from typing import Any, TypeVar, overload
 
 import numpy as np
@@ -13,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from hatvee.errors import InputError
 from hatvee.groups import Array, Manifold
+from hatvee.solver.arguments import bind_named, check_limits, chosen_coordinates
 from hatvee.solver.augmented import descend_under_constraints
 from hatvee.solver.bounds import read_bounds
 from hatvee.solver.constraints import ConstraintStore, read_limits
@@ -26,8 +26,8 @@ from hatvee.solver.space import Retraction, Values
 from hatvee.solver.starts import GivenStart, Start, given_starts, starting_values
 from hatvee.solver.store import Store
 from hatvee.solver.system import Point, System
-from hatvee.solver.terms import BoundTerm, Loss, Term, bind
-from hatvee.solver.variables import Declaration, Variable, is_list_of_handles, read_value
+from hatvee.solver.terms import Loss, Term
+from hatvee.solver.variables import Declaration, Variable, read_value
 from hatvee.sparse import Structure
 from hatvee.uncertainty import Gaussian
 
@@ -120,7 +120,9 @@ class Problem:
         The function is written for one row. Its arguments are variables, tuples of them, and data. The data is
         copied and the function traced at once. At most one of `sigma`, `covariance` and `information` gives W.
         """
-        bound = _bound(residual, args, name, loss, sigma=sigma, covariance=covariance, information=information)
+        bound = bind_named(
+            residual, args, name, loss, sigma=sigma, covariance=covariance, information=information, tensors=True
+        )
         self._built = None
         self._store.add(self._tensors.set_aside(bound))
         return bound.term
@@ -160,7 +162,7 @@ class Problem:
         >>> solution[pose].translation.round(3), float(solution.multipliers(floor).round(3))
         (array([1. , 2. , 0.5]), 7.0)
         """
-        bound = _bound(function, args, name, loss=None)
+        bound = bind_named(function, args, name, loss=None, tensors=True)
         limits = read_limits(bound.term, equal, lower, upper)
         self._built = None
         self._constraints.add(self._tensors.set_aside(bound), limits)
@@ -176,17 +178,9 @@ class Problem:
         """Hold variables where they start, or only some `coordinates` of their right tangents."""
         places = self._store.places(variable)
         manifold = variable.kind.manifold
-        chosen = np.arange(manifold.dof)
-        if coordinates is not None:
-            index: Any = list(coordinates) if isinstance(coordinates, tuple) else coordinates
-            try:
-                chosen = chosen[index]
-            except IndexError:
-                raise InputError(
-                    f"coordinates is {coordinates!r:.80}; those of {variable.name!r} are 0 to {manifold.dof - 1}"
-                ) from None
+        chosen = chosen_coordinates(variable, coordinates)
         self._built = None
-        self._store.variables[manifold].fixed[places.reshape(-1, 1), chosen.ravel()] = True
+        self._store.variables[manifold].fixed[places.reshape(-1, 1), chosen] = True
 
     def solve(
         self,
@@ -202,10 +196,7 @@ class Problem:
         `initial` replaces starting values: an earlier solution, or values by handle. `callback` gets the
         solution so far after each iteration, and stops the solve by returning True.
         """
-        if not isinstance(max_iterations, Integral) or max_iterations < 0:
-            raise InputError(f"max_iterations is {max_iterations!r}; it must be a whole number from 0")
-        if not (tolerance is None or (isinstance(tolerance, Real) and 0 <= tolerance < 1)):
-            raise InputError(f"the tolerance is {tolerance!r}; it must be at least 0 and less than 1")
+        check_limits(max_iterations, tolerance)
         if not (callback is None or callable(callback)):
             raise InputError(f"the callback is {callback!r:.80}; it must be a function")
         system, start, inputs = self._posed(initial)
@@ -281,24 +272,3 @@ def _evaluate(system: System, start: Values) -> Point:
     if not math.isfinite(point.cost):
         raise system.fault(point)
     return point
-
-
-def _bound(
-    residual: Callable[..., Array],
-    args: tuple[Any, ...],
-    name: str | None,
-    loss: Loss | None,
-    **noise: ArrayLike | None,
-) -> BoundTerm:
-    if not callable(residual):
-        raise InputError(f"the residual is {residual!r:.80}; it must be a function")
-    name = str(getattr(residual, "__name__", type(residual).__name__) if name is None else name)
-    try:
-        return bind(name, residual, args, loss, tensors=True, **noise)
-    except (AttributeError, TypeError, InputError) as error:
-        if any(map(is_list_of_handles, args)):
-            raise InputError(
-                f"the term {name!r} got a list of variables, which its function receives whole, as a tuple; "
-                f"for one row each, pass hv.Variable.stack(variables). As it is: {error}"
-            ) from error
-        raise
