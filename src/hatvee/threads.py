@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
+from itertools import islice
 from typing import TYPE_CHECKING, TypeVar
 
 from hatvee.errors import InputError
@@ -74,6 +75,20 @@ def each(work: Callable[[T], object], items: Iterable[T], most: int = sys.maxsiz
             left.clear()
 
     run([take_turns] * workers)
+
+
+def in_order(tasks: Iterable[Callable[[], T]], most: int) -> Iterator[T]:
+    """The tasks' results. Threads share so many tasks at a time, so that few results are held at once."""
+    remaining = iter(tasks)
+    while batch := list(islice(remaining, most if count() > 1 else 1)):
+        results: dict[int, T] = {}
+        each(partial(_keep, results), enumerate(batch))
+        yield from (results[k] for k in range(len(batch)))
+
+
+def _keep(results: dict[int, T], numbered: tuple[int, Callable[[], T]]) -> None:
+    number, task = numbered
+    results[number] = task()
 
 
 @cache

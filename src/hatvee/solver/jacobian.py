@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from hatvee import threads
 from hatvee.solver.interfaces import LinearModel, Step
 from hatvee.solver.krylov import dot
-from hatvee.solver.linear_rows import LinearRows
+from hatvee.solver.linear_rows import LARGE, LinearRows
+from hatvee.solver.rows import Rows
 from hatvee.solver.system import Point, System
 
+RUNS_AT_ONCE = 16  # of rows, for threads to share
 CLEAR = 1e-3  # a sum above this fraction of its terms' sizes is more than their rounding
 SINGULAR = 1e-14  # a singular value below this fraction of the largest is rounding
 
@@ -63,11 +67,21 @@ def gradient(system: System, point: Point) -> np.ndarray:
 
 def bending_force(system: System, point: Point, delta: np.ndarray) -> np.ndarray:
     """-Jᵀe for the part e = r(x ⊕ δ) - r - Jδ of the residuals that the linear model misses."""
-    moved = point._replace(values=system.space.plus(point.values, delta))  # with the same weights
+    moved = system.space.plus(point.values, delta)
+    is_large = len(delta) >= LARGE
+
+    def missed(rows: Rows, weights: np.ndarray | None) -> tuple[LinearRows, np.ndarray]:
+        here = system.linear_rows(rows, point.values)
+        there = rows.residuals(moved).whitened if is_large else rows.linearized(moved)[0]  # which is compiled already
+        with np.errstate(all="ignore"):  # each thread has its own
+            e = (there - here.r)[:, :, None] - here.times(delta[:, None])
+            return here, e if weights is None else np.maximum(weights, 0.0)[:, None, None] * e
+
     total = np.zeros((len(delta), 1))
-    for here, there in zip(_weighted_rows(system, point), _weighted_rows(system, moved), strict=True):
-        missed = (there.r - here.r)[:, :, None] - here.times(delta[:, None])
-        here.transpose_times(missed, total)
+    for rows, weights in zip(system.rows, point.weights, strict=True):
+        tasks = (partial(missed, some, None if weights is None else weights[part]) for part, some in rows.parts())
+        for here, e in threads.in_order(tasks, most=1 if rows.runs_python else RUNS_AT_ONCE):
+            here.transpose_times(e, total)
     return -total[:, 0]
 
 

@@ -14,7 +14,10 @@ from hatvee.native.kernels import Constant, Pointer, kernel
 from hatvee.native.kernels.basics import at
 from hatvee.native.kernels.sizes import length
 from hatvee.solver.space import Space
+from hatvee.sparse import strips
 from hatvee.sparse.strips import add_small_product
+
+LARGE = 1 << 14  # unknowns, from which products repay compiling more code for them
 
 
 class _Jacobian(NamedTuple):
@@ -88,7 +91,20 @@ class LinearRows:
             if array.shape != shape:
                 raise InputError(f"the columns have shape {array.shape}; for a product with J it must be {shape}")
         assert y.dtype == np.float64 and y.flags.writeable
-        _add_product(self._jacobian, Constant(1) if k == 1 else k, Constant(transposed), x, y)
+        if k > 1 or len(self.space.fixed) < LARGE:
+            _add_product(self._jacobian, Constant(1) if k == 1 else k, Constant(transposed), x, y)
+            return
+        for strip in self._strips:  # their shapes are compiled in, which is several times as fast
+            if transposed:
+                strips.add_transpose_times(strip, 1.0, x, y)
+            else:
+                strips.add_times(strip, x, y)
+
+    @lazy
+    def _strips(self) -> list[strips.Strip]:
+        rows = self._jacobian
+        slots = zip(rows.slots, self.widths, rows.blocks.T.copy(), strict=False)
+        return [strips.strip_of(rows.J, left, width, blocks, rows.origin) for left, width, blocks in slots]
 
     @lazy
     def _jacobian(self) -> _Jacobian:

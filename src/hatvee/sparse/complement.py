@@ -11,11 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from hatvee.native.kernels import Pointer, inline, kernel
-from hatvee.native.kernels.basics import at, short_loop
+from hatvee.native.kernels.basics import at, prefetch, short_loop
 from hatvee.native.kernels.simd import scaled_copy
 from hatvee.native.kernels.sizes import Starts, begin
 from hatvee.sparse.block_diagonal import Squares
 from hatvee.sparse.strips import Strip, add_small_product, matrix, zeros
+
+AHEAD = 4  # rows whose blocks of S are prefetched
 
 
 class Columns(NamedTuple):
@@ -53,6 +55,8 @@ def add_diagonal_blocks(a: Columns, inverses: Squares, delta: float, starts: Sta
     """Add what each row gives when it is paired with itself."""
     for n in range(a.kept.row_count):
         short_loop()
+        later = max(a.kept.blocks[min(n + AHEAD, a.kept.row_count - 1)], 0)
+        prefetch(at(S, begin(starts, later)), a.kept.width**2)
         block = a.kept.blocks[n]
         if block >= 0:
             E = _coupling(a, n, inverses, room)

@@ -11,12 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from hatvee.native.kernels import Constant, Pointer, inline, kernel
-from hatvee.native.kernels.basics import at, short_loop
+from hatvee.native.kernels.basics import at, prefetch, short_loop
 from hatvee.native.kernels.product import add_constant_product
 from hatvee.native.kernels.simd import dot, scaled_copy
-from hatvee.native.kernels.sizes import Starts, begin, registers, unrolled
+from hatvee.native.kernels.sizes import Starts, begin, hold, registers, unrolled
 
 LARGEST_CONSTANT = 12  # a larger height or width is not compiled in
+AHEAD = 24  # rows that are prefetched before their use
 
 
 class Strip(NamedTuple):
@@ -47,6 +48,7 @@ def add_times(strip: Strip, x: Pointer, u: Pointer) -> None:
     """u += J x, for u (N, m)."""
     for n in range(strip.row_count):
         short_loop()
+        prefetch(matrix(strip, n + AHEAD), min(strip.height * strip.width, 16))
         if strip.blocks[n] >= 0:
             own = at(x, begin(strip.origin, strip.blocks[n]))
             for i in range(strip.height):
@@ -59,7 +61,9 @@ def add_transpose_times(strip: Strip, factor: float, u: Pointer, y: Pointer) -> 
     for n in range(strip.row_count):
         short_loop()
         if strip.blocks[n] >= 0:
-            _add_pull(strip, n, factor, u, y)
+            own = at(y, begin(strip.origin, strip.blocks[n]))
+            own_u = at(u, n * strip.height)
+            add_small_product(strip.width, 1, strip.height, factor, matrix(strip, n), strip.stride, own_u, 1, 0, own, 0)
 
 
 @kernel
@@ -93,30 +97,24 @@ def store(strip: Strip, residuals: Residuals, stored: Pointer, gradient: Pointer
             continue
         weight = max(residuals.weights[n], 0.0) if residuals.has_weights else 1.0
         root = math.sqrt(weight) if residuals.has_weights else 1.0
-        _add_pull(strip, n, weight, residuals.r, gradient)
-        own_diagonal = at(diagonal, begin(strip.origin, strip.blocks[n]))
-        J = matrix(strip, n)
+        first = begin(strip.origin, strip.blocks[n])
+        J = registers(width, height, matrix(strip, n))
+        stride = hold(width, height, matrix(strip, n), strip.stride, J)
+        r = at(residuals.r, n * height)
+        add_small_product(width, 1, height, weight, J, stride, r, 1, 0, at(gradient, first), 0)
         for j in range(width):
             square = -0.0
             for i in range(height):
-                square += J[i * strip.stride + j] ** 2
-            own_diagonal[j] += weight * square
+                square += J[i * stride + j] ** 2
+            diagonal[first + j] += weight * square
         for i in range(height):
-            scaled_copy(width, root, at(J, i * strip.stride), at(stored, (n * height + i) * width))
+            scaled_copy(width, root, at(J, i * stride), at(stored, (n * height + i) * width))
 
 
 @inline
 def matrix(strip: Strip, n: int) -> Pointer:
     """The numbers of row n."""
     return at(strip.J, n * strip.height * strip.stride)
-
-
-@inline
-def _add_pull(strip: Strip, n: int, factor: float, u: Pointer, y: Pointer) -> None:
-    """Row n's part of y += factor Jᵀu."""
-    own = at(y, begin(strip.origin, strip.blocks[n]))
-    own_u = at(u, n * strip.height)
-    add_small_product(strip.width, 1, strip.height, factor, matrix(strip, n), strip.stride, own_u, 1, 0, own, 0)
 
 
 # Small dense algebra. Constant shapes run in vector registers, and the others as plain loops.
