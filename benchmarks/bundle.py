@@ -27,7 +27,8 @@ NEAR = 1e-3
 BAL_COSTS = {"49-7776": 26688.5, "21-11315": 60757.3}  # the least that Ceres finds
 SCENES = {"street": ("street", 1), "plaza": ("plaza", 1), "large plaza": ("plaza", 5)}  # and thousands of cameras
 POINTS = {1: 200_000, 5: 2_000_000}
-ROUNDS = 5
+LARGE_PLAZA_COST = 6974590.0  # the least that a whole solve finds
+ROUNDS = 3
 FOLDER = tempfile.TemporaryDirectory()
 
 
@@ -38,10 +39,6 @@ class Run(NamedTuple):
     costs: list[float]
     peaks: list[int]
     converged: bool
-
-    def until(self, goal):
-        """The first iteration that reaches this cost."""
-        return int(np.flatnonzero(np.array(self.costs) <= goal)[0])
 
 
 def peak_bytes():
@@ -102,12 +99,15 @@ def whole_solve(name):
 
 
 def goal_of(name):
-    return whole_solve(name).costs[-1] * (1 + NEAR)
+    """A whole solve of the large plaza would take too long, so its least cost is known beforehand."""
+    return (LARGE_PLAZA_COST if name == "large plaza" else whole_solve(name).costs[-1]) * (1 + NEAR)
 
 
 @cache
 def ours(name, threads=1):
-    return Run(*apart(adjust_file, file_of(name), goal_of(name), threads=threads))
+    run = Run(*apart(adjust_file, file_of(name), goal_of(name), threads=threads))
+    agree(f"{name}, against its goal", run.costs[-1], goal_of(name), NEAR)
+    return run
 
 
 @cache

@@ -25,6 +25,8 @@ from hatvee.sparse.schur import Batch, SchurComplement
 
 ROUGH = 0.1  # iterations stop once as many again would add less than this fraction to the decrease (Nash and Sofer)
 EXACT = 1e-6  # or once the error is below this fraction of it; going on would chase rounding along free directions
+CAUTION = 1e-5  # the damping of satellites in rough steps,
+FAR = 1e-3  # until one has promised less than this fraction of the cost
 SOFTEST = 1e-13  # a step that ends the solve is exact down to this fraction of the variables' own stiffness
 SPRING = 1e-9  # the factor holds each coordinate by this fraction of its stiffness, as S may have free directions
 NO_TRACE = 1e-8  # a random force that moves the springs by less than this shows no free direction
@@ -49,6 +51,7 @@ class IterativeSolver:
     def __init__(self, system: System, satellites: Satellites, tolerance: float):
         self._system = system
         self._tolerance = tolerance
+        self._is_far = bool(satellites.mask.any())
         self._lay_out(satellites, np.float32 if system.jacobian_size > MANY_NUMBERS else np.float64)
 
     def _lay_out(self, satellites: Satellites, dtype: type) -> None:
@@ -83,6 +86,17 @@ class IterativeSolver:
             yield Batch(r, J, None if weights is None else np.ascontiguousarray(weights[part]))
 
     def solve(self, shift: np.ndarray | None, held: np.ndarray) -> Step | None:
+        # A rough step of the other blocks would fling a weakly placed satellite far off. So these begin damped.
+        if shift is None and self._is_far and self._plan is not None:
+            springs = CAUTION * self._model.diagonal
+            springs[self._schur.kept] = 0.0
+            step = self._step(springs, held)
+            self._is_far = step is not None and step.decrease() > FAR * abs(self._model.point.cost)
+            if step is not None and step.decrease() > self._negligible:
+                return step
+        return self._step(shift, held)
+
+    def _step(self, shift: np.ndarray | None, held: np.ndarray) -> Step | None:
         gradient = self._model.gradient
         self._damped = shift is not None
         self._shift = np.zeros(len(held)) if shift is None else shift.copy()
