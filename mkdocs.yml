@@ -4,23 +4,28 @@ site_description: Lie theory for state estimation, in Python
 nav:
   - Start: index.md
   - Guide: guide.md
-  - Using it:
+  - Functions and groups:
       - Writing functions: functions.md
+      - Exporting C: export.md
+      - Rotations in any dimension: rotations.md
+      - Your own group: own-group.md
+  - Solving:
       - Least squares: problems.md
       - Bounds and constraints: constraints.md
+      - Many problems at once: parts.md
       - Online estimation: online.md
       - Pose graphs: pose-graphs.md
       - The command: command.md
-      - Rotations in any dimension: rotations.md
+  - Uncertainty and motion:
       - Uncertainty: uncertainty.md
       - Filters: filters.md
       - Integration and splines: motion.md
       - Trajectories: trajectories.md
       - IMUs: imu.md
-      - Your own group: own-group.md
+  - With tensors:
       - PyTorch, JAX and SciPy: ecosystem.md
       - Training in PyTorch: training.md
-      - Exporting C: export.md
+      - Gradients through a solve: gradients.md
   - Look-up:
       - Operations: operations.md
       - Conventions: conventions.md
