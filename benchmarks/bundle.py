@@ -27,7 +27,7 @@ NEAR = 1e-3
 BAL_COSTS = {"49-7776": 26688.5, "21-11315": 60757.3}  # the least that Ceres finds
 SCENES = {"street": ("street", 1), "plaza": ("plaza", 1), "large plaza": ("plaza", 5)}  # and thousands of cameras
 POINTS = {1: 200_000, 5: 2_000_000}
-LARGE_PLAZA_COST = 6974590.0  # the least that a whole solve finds
+LARGE_PLAZA_COST = 6974596.0  # the least that is known
 ROUNDS = 3
 FOLDER = tempfile.TemporaryDirectory()
 

@@ -25,7 +25,7 @@ from hatvee.sparse.schur import Batch, SchurComplement
 
 ROUGH = 0.1  # iterations stop once as many again would add less than this fraction to the decrease (Nash and Sofer)
 EXACT = 1e-6  # or once the error is below this fraction of it; going on would chase rounding along free directions
-CAUTION = 1e-5  # the damping of satellites in rough steps,
+CAUTION = 1e-5  # the damping of a satellite in rough steps, as a fraction of its stiffest coordinate,
 FAR = 1e-3  # until one has promised less than this fraction of the cost
 SOFTEST = 1e-13  # a step that ends the solve is exact down to this fraction of the variables' own stiffness
 SPRING = 1e-9  # the factor holds each coordinate by this fraction of its stiffness, as S may have free directions
@@ -88,7 +88,8 @@ class IterativeSolver:
     def solve(self, shift: np.ndarray | None, held: np.ndarray) -> Step | None:
         # A rough step of the other blocks would fling a weakly placed satellite far off. So these begin damped.
         if shift is None and self._is_far and self._plan is not None:
-            springs = CAUTION * self._model.diagonal
+            space = self._system.space
+            springs = (CAUTION * np.maximum.reduceat(self._model.diagonal, space.offsets[:-1])).repeat(space.sizes)
             springs[self._schur.kept] = 0.0
             step = self._step(springs, held)
             self._is_far = step is not None and step.decrease() > FAR * abs(self._model.point.cost)
