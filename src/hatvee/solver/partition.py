@@ -59,7 +59,9 @@ class Partition:
     @lazy
     def rows(self) -> list[Members]:
         """The rows of each part, for each group."""
-        return [Members(owners, self.count) for owners in self.of_rows]
+        if self.count == 1 and self._space.all_move:  # then every row belongs to that part
+            return [Members(np.array([0, group.count])) for group in self._rows]
+        return [Members.sorted(owners, self.count) for owners in self.of_rows]
 
     @lazy
     def row_counts(self) -> np.ndarray:
@@ -90,7 +92,7 @@ class Partition:
 
     def coordinates_of(self, parts: np.ndarray) -> np.ndarray:
         """A row for each of these parts. Short ones are filled up with the position just past the end of a step."""
-        members = Members(self._of_coordinates, self.count)
+        members = Members.sorted(self._of_coordinates, self.count)
         counts = members.counts[parts, None]
         columns = np.arange(counts.max(initial=0))
         own = members.at(members.first[parts, None] + np.minimum(columns, counts - 1))
@@ -154,13 +156,20 @@ class Members:
     Those of part k are `order[first[k]:first[k + 1]]`. There is no `order` if they are sorted as they stand.
     """
 
-    def __init__(self, owners: np.ndarray, parts: int):
-        self.first = np.empty(parts + 1, np.int64)
-        order = np.empty(len(owners), np.int64)
-        self.order = order if _sort(len(owners), owners, parts, self.first, order) else None
+    def __init__(self, first: np.ndarray, order: np.ndarray | None = None):
+        parts = len(first) - 1
+        self.first = first
+        self.order = order
         self.counts = self.first[1:] - self.first[:-1]
         self.most = int(self.counts[self.counts.argmax()]) if parts else 0  # of a few, far quicker than `max`
-        self.is_even = self.most * parts == len(owners) - int(self.first[0])  # whether all parts have as many
+        self.is_even = self.most * parts == first.item(-1) - first.item(0)  # whether all parts have as many
+
+    @classmethod
+    def sorted(cls, owners: np.ndarray, parts: int) -> Members:
+        """From the part of each thing."""
+        first = np.empty(parts + 1, np.int64)
+        order = np.empty(len(owners), np.int64)
+        return cls(first, order if _sort(len(owners), owners, parts, first, order) else None)
 
     def of(self, parts: np.ndarray) -> np.ndarray:
         """The members of these parts, in their original order."""

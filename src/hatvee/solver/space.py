@@ -81,6 +81,11 @@ class Space:
 
     # Finding variables
 
+    @property
+    def all_move(self) -> bool:
+        """Whether no variable is wholly fixed."""
+        return len(self.sizes) == sum(map(len, self.blocks.values()))
+
     def moves(self, M: type[Manifold]) -> bool:
         """Whether any variable of this manifold is not wholly fixed."""
         return len(self._moving[M].places) > 0

@@ -60,7 +60,7 @@ class Driver:
         reached = np.zeros((len(iterations), -(-len(parts) // CHUNK)))
         self._run(parts, records, smooth, iterations.start, iterations.stop - 1, reached)
         last = int(records[ITERATIONS, records[ITERATIONS].argmax()])
-        return reached[: max(last + 1 - iterations.start, 0)].sum(axis=1)
+        return np.add.reduce(reached[: max(last + 1 - iterations.start, 0)], axis=1)
 
     def sum_rows(self, parts: np.ndarray, points: np.ndarray) -> State:
         """States whose trial is at these points (P, K, ...), K for each part."""
@@ -91,8 +91,11 @@ class Driver:
         work = len(parts) * (sum(self._longest) + 1)
         chunks = -(-len(parts) // CHUNK)
         pieces = min(max(threads.count(most=work // THREAD_WORK), work // LONGEST_CALL), chunks)
-        ends = [min(CHUNK * (chunks * k // pieces), len(parts)) for k in range(pieces + 1)]
-        threads.run([partial(run_piece, *piece) for piece in pairwise(ends)])
+        if pieces == 1:
+            run_piece(0, len(parts))
+        else:
+            ends = [min(CHUNK * (chunks * k // pieces), len(parts)) for k in range(pieces + 1)]
+            threads.run([partial(run_piece, *piece) for piece in pairwise(ends)])
 
     def _table(self, bundle: Bundle, values: Values) -> list[int]:
         """The addresses and strides that `gather` takes."""
@@ -115,7 +118,7 @@ class Driver:
         return table
 
     def _describe_rows(self, smooth: bool) -> Bundles:
-        entries: list[Entry] = []
+        entries: list[int] = []
         tables: list[int] = []
         orders = [np.zeros(0, np.int64)]
         firsts = [bundle.members.first for bundle in self._family.bundles]
@@ -126,14 +129,12 @@ class Driver:
                 order = sum(map(len, orders))
                 orders.append(bundle.members.order)
             force = 0 if smooth else code.force.address
-            entries.append(
-                Entry(code.gather.address, code.model.address, force, len(tables), k * len(firsts[0]), order, planes)
+            entries += Entry(
+                code.gather.address, code.model.address, force, len(tables), k * len(firsts[0]), order, planes
             )
             tables += self._tables[k]
             planes += code.sums.row_size * self._longest[k]
-        return Bundles(
-            len(entries), np.array(entries), np.array(tables), np.concatenate(firsts), np.concatenate(orders)
-        )
+        return Bundles(len(firsts), np.array(entries), np.array(tables), np.concatenate(firsts), np.concatenate(orders))
 
 
 # The compiled formulas

@@ -59,9 +59,11 @@ def _numbers_in_parts(system: System) -> dict[type[Manifold], np.ndarray | int]:
     """The number that each variable has within its part, or -1. It is one for all, where a manifold's agree."""
     partition = system.partition
     space = system.space
+    if space.all_move and not partition.joins_blocks:
+        return dict.fromkeys(space.blocks, 0)
     ranks = None
     if partition.joins_blocks:
-        blocks = Members(partition.of_block[:-1], partition.count)
+        blocks = Members.sorted(partition.of_block[:-1], partition.count)
         positions = np.arange(len(space.sizes))
         ranks = np.full(len(positions) + 1, -1)
         ranks[blocks.at(positions)] = positions - blocks.first[:-1].repeat(blocks.counts)
