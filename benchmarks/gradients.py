@@ -13,6 +13,8 @@ os.environ["HATVEE_THREADS"] = "1"
 if hasattr(os, "sched_setaffinity"):  # XLA takes a thread for each core that it may run on
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -56,7 +58,7 @@ def chained(moves):
     return SE3.stack(poses, axis=1)
 
 
-# Each side is a function of no arguments that gives the solved positions and the gradient.
+# Each side is a function that gives the solved positions and the gradient. A peer's takes its number of steps.
 
 
 @hv.jit
@@ -80,7 +82,7 @@ def with_hatvee(scene, tolerance=None):
     return step
 
 
-def with_theseus(scene, steps):
+def with_theseus(scene):
     import theseus as th
 
     def element(X, name):
@@ -100,13 +102,13 @@ def with_theseus(scene, steps):
         objective,
         linear_solver_cls=th.CholmodSparseSolver,
         vectorize=True,
-        max_iterations=steps,
         abs_err_tolerance=0,
         rel_err_tolerance=0,
     )
     layer = th.TheseusLayer(optimizer)
 
-    def step():
+    def step(steps):
+        optimizer.set_params(max_iterations=steps)
         inputs = start | {f"weight {k}": weight for k, weight in enumerate(weights.unbind(1))}
         values, _ = layer.forward(inputs, optimizer_kwargs={"backward_mode": "implicit"})
         positions = torch.stack([values[pose.name][..., 3] for pose in poses], 1)
@@ -116,7 +118,7 @@ def with_theseus(scene, steps):
     return step
 
 
-def with_jax(scene, steps):
+def with_jax(scene):
     """Dense Gauss-Newton for one graph. Only its last step is differentiated, with the Jacobian held constant."""
     import jaxlie
 
@@ -139,7 +141,7 @@ def with_jax(scene, steps):
         moved = jaxlie.SE3(poses[1:]) @ jaxlie.SE3.exp(delta.reshape(-1, 6))
         return jnp.vstack([poses[:1], moved.wxyz_xyz])
 
-    def loss(weights, start, measured, truth):
+    def loss(weights, start, measured, truth, steps):
         constant = jax.lax.stop_gradient(weights)
         poses = jax.lax.fori_loop(0, steps - 1, lambda _, poses: gauss_newton(poses, measured, constant), start)
         positions = gauss_newton(poses, measured, weights)[:, 4:]
@@ -148,21 +150,22 @@ def with_jax(scene, steps):
     def numbers(X):
         return np.concatenate([X.rotation.as_quat(scalar_first=True), X.translation], -1)
 
-    compiled = jax.jit(jax.vmap(jax.grad(loss, has_aux=True)))
+    compiled = jax.jit(jax.vmap(jax.grad(loss, has_aux=True), in_axes=(0, 0, 0, 0, None)))
     arguments = jax.device_put([scene.weights, numbers(scene.start), numbers(scene.measured), scene.positions])
-    return lambda: jax.block_until_ready(compiled(*arguments))[::-1]
+    return lambda steps: jax.block_until_ready(compiled(*arguments, steps))[::-1]
 
 
 def race(name, peer, target):
     scene = Scene()
+    try:
+        their_step = peer(scene)
+    except ImportError as missing:
+        raise Skipped(f"{name} needs {missing.name}") from None
     for tolerance, same_poses in SETTINGS.items():
         ours = with_hatvee(scene, tolerance)
         positions, _ = ours()
-        for steps in range(3, 10):
-            try:
-                theirs = peer(scene, steps)
-            except ImportError as missing:
-                raise Skipped(f"{name} needs {missing.name}") from None
+        for steps in range(2, 10):
+            theirs = partial(their_step, steps)
             found = np.asarray(theirs()[0])
             if abs(found - positions.numpy()).max() <= same_poses * abs(found).max():
                 break

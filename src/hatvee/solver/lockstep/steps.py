@@ -115,13 +115,13 @@ class _Batch:
         gained = cost - trial.cost
 
         ended = usable & stopping.within_tolerance(promised, gained, cost, ledger.tolerance)
-        doubtful = ended
+        doubtful = np.zeros_like(self.active)
         if (usable & (ended | (gained < promised / 2))).any():  # the early iterations need no estimate of the rounding
             error = self._rounding_error(model, newton, cost)
             ended |= usable & stopping.within_rounding(promised, gained, error)
-            doubtful = ended & ~stopping.is_all_rounding(cost, error)
+            doubtful |= ended & ~stopping.is_all_rounding(cost, error)
         if doubtful.any():
-            doubtful = doubtful & Doubts(self._system, self._solver, model, held, cost).any
+            doubtful &= Doubts(self._system, self._solver, model, held, cost).any
 
         # Late in a solve, a step that gains less than it promised no longer decides which minimum is reached.
         late = secants.is_late(promised, cost) & trust_region.is_acceptable(gained, promised)
@@ -142,7 +142,7 @@ class _Batch:
         rough = self.active & ~ended & ~going_on & ~exact
         self.active = going_on & ~exact
         self._has_lost_parts |= bool(rough.any())
-        near = not self._has_lost_parts and secants.is_late(promised, cost)[self.active].all()
+        near = not self._has_lost_parts and np.all(secants.is_late(promised, cost) | ~self.active)
         if near and self._system is ledger.system:
             ledger.factor = self._spare_factor(model)
         return _Leavers(self.parts[rough], self.parts[doubtful & ~exact])
@@ -177,7 +177,7 @@ class _Batch:
     def _rounding_error(self, model: LinearModel, delta: np.ndarray, cost: np.ndarray) -> np.ndarray:
         magnitudes = self._system.space.magnitudes(model.point.values)
         last_digits = self._partition.total(stopping.last_digit_costs(model.diagonal, magnitudes, delta))
-        return stopping.rounding_error(cost, last_digits)
+        return np.asarray(stopping.rounding_error(cost, last_digits))
 
     def _stays_inside(self, point: Point, delta: np.ndarray) -> np.ndarray | bool:
         """For which parts no bound cuts the step short."""
