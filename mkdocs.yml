@@ -26,6 +26,7 @@ nav:
       - PyTorch, JAX and SciPy: ecosystem.md
       - Training in PyTorch: training.md
       - Gradients through a solve: gradients.md
+      - Gradients through a solve: gradients.md
   - Look-up:
       - Operations: operations.md
       - Conventions: conventions.md

@@ -27,6 +27,7 @@ SECTIONS = [
     "threads",
     "startup",
     "tensors",
+    "gradients",
     "gpu",
     "rotations",
     "training",

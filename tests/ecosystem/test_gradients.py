@@ -453,6 +453,30 @@ def test_a_loss_that_depends_on_the_gauge():
         by_pytorch(unseen, [np.ones(2)])
 
 
+@pytest.mark.parametrize("tolerance", [1e-4, 1e-6, 0.0])
+def test_a_gauge_is_told_from_the_error_of_any_tolerance(tolerance, rng):
+    """Points that are placed by their distances are free to shift and to turn."""
+    start = rng.normal(size=(20, 4, 2))
+    lengths = np.linalg.norm(start[:, FIRST] - start[:, SECOND], axis=-1) * rng.uniform(0.9, 1.1, (20, 6))
+
+    def points(lengths, tolerance=tolerance):
+        problem = hv.Problem()
+        x = problem.variable(start)
+        problem.add(distance, x[:, FIRST], x[:, SECOND], lengths)
+        return problem.solve(tolerance=tolerance)[x]
+
+    def invariant(lengths, **options):
+        x = points(lengths, **options)
+        return (x[:, 0] - x[:, 1:].mean(1)).square().sum()
+
+    (found,) = by_pytorch(invariant, [lengths])
+    (expected,) = by_pytorch(lambda lengths: invariant(lengths, tolerance=1e-14), [lengths])
+    assert_allclose(found, expected, atol=(np.sqrt(tolerance) + 1e-6) * abs(expected).max())
+    for part in range(0, 20, 4):
+        with pytest.raises(hv.GradientError, match="changes along a free direction"):
+            by_pytorch(lambda lengths, k=part: mixed(points(lengths)[k].diff(dim=0)), [lengths])
+
+
 def test_each_part_has_the_gradient_that_it_would_have_alone():
     graph = Graph(SE2, batch=(30,))
     importance = torch.logspace(-12, 12, 30, dtype=torch.float64)

@@ -204,7 +204,7 @@ class Problem:
             tolerance = TOLERANCE if inputs is None else TENSOR_TOLERANCE
 
         def solution(descent: Descent) -> Solution:
-            return Solution(descent) if inputs is None else TensorSolution(descent, inputs)
+            return Solution(descent) if inputs is None else TensorSolution(descent, inputs, tolerance)
 
         def report(so_far: Descent) -> object:
             return callback and callback(solution(so_far))

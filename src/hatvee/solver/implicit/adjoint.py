@@ -12,6 +12,7 @@ The Gauss-Newton matrix is their preconditioner. It holds active bounds and cons
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, NoReturn
 
@@ -30,10 +31,21 @@ from hatvee.solver.outcomes import NearFactor
 from hatvee.solver.solution import Solution
 from hatvee.solver.space import Space
 
-ACCURACY = 1e-6  # of each part's λ, relative to its size in the norm of H
 MOST_ITERATIONS = 300
-UNBALANCED = 1e-4  # a force that is left over counts from this fraction of the largest that H λ could exert
-CURVED = 1e-3  # H holds a direction that J leaves free if its curvature there is this fraction of the diagonal
+
+
+class Margins(NamedTuple):
+    """Relative sizes that follow how near the solve has come to the minimum."""
+
+    accuracy: float  # of each part's λ, in the norm of H
+    unbalanced: float  # a force that is left over counts from this fraction of the largest that H λ could exert
+    curved: float  # H holds a direction that J leaves free if its curvature there is this fraction of the diagonal
+
+    @classmethod
+    def of(cls, tolerance: float) -> Margins:
+        distance = math.sqrt(tolerance)
+        unbalanced = max(distance, 1e-4)  # which allows for cotangents in single precision
+        return cls(accuracy=max(distance / 10, 1e-8), unbalanced=unbalanced, curved=10 * unbalanced)
 
 
 class _Attempt(NamedTuple):
@@ -47,10 +59,11 @@ class _Attempt(NamedTuple):
 class Adjoint:
     """Carries the cotangents of the variables that have moved on to those of the data and of what is fixed."""
 
-    def __init__(self, backward: Backward, solution: Solution, factor: NearFactor | None):
+    def __init__(self, backward: Backward, solution: Solution, factor: NearFactor | None, tolerance: float):
         self.backward = backward
         self._solution = solution
         self._factor = factor
+        self._margins = Margins.of(tolerance)
         self._workspace = backward.workspace
         self._space = backward.system.space
         self._outcomes = solution._outcomes
@@ -82,7 +95,7 @@ class Adjoint:
         # The residuals' own curvature may hold such a direction, as in an arm that is stretched towards a far target.
         metric, precondition = self._damped
         second = self._conjugate_gradients(v * self._parts.spread(doubtful), precondition)
-        curved = abs(self._dot(v, second.lam)) > CURVED * self._dot(second.lam, metric * second.lam)
+        curved = abs(self._dot(v, second.lam)) > self._margins.curved * self._dot(second.lam, metric * second.lam)
         mended = doubtful & second.finished & curved
         if (singular := ~first.finished & ~mended).any():
             self._refuse(self._parts.spread(singular), "{} has no gradient: the cost's Hessian is singular there")
@@ -97,6 +110,7 @@ class Adjoint:
     def _conjugate_gradients(self, v: Array, precondition: Callable[[Array], Array]) -> _Attempt:
         """Each independent part has its own step lengths, and stops on its own."""
         where = self._workspace.xp.where
+        enough = self._margins.accuracy**2
         lam = self._workspace.zeros(v.shape)
         residual = self._without_reactions(v)
         direction = precondition(residual)
@@ -117,10 +131,10 @@ class Adjoint:
             preconditioned = precondition(residual)
             previous = error
             error = self._dot(residual, preconditioned)
-            running &= error > ACCURACY**2 * abs(energy)
+            running &= error > enough * abs(energy)
             turn = running * error / where(running, previous, 1.0)
             direction = self._parts.spread(running) * preconditioned + self._parts.spread(turn) * direction
-        return _Attempt(lam, residual, error <= ACCURACY**2 * abs(energy))
+        return _Attempt(lam, residual, error <= enough * abs(energy))
 
     def _unbalanced(self, v: Array, attempt: _Attempt) -> Array:
         """The coordinates on which a force is left over, as one is for each free direction along which v has a part.
@@ -131,7 +145,7 @@ class Adjoint:
         diagonal = self._gauss_newton.diagonal
         unjoined = v / self._workspace.xp.where(moving & (diagonal > 0), diagonal, np.inf)  # a scale even where λ = 0
         energy = abs(self._dot(v, attempt.lam)) + self._dot(v, unjoined)
-        return moving & (attempt.left_over**2 > UNBALANCED**2 * diagonal * self._parts.spread(energy))
+        return moving & (attempt.left_over**2 > self._margins.unbalanced**2 * diagonal * self._parts.spread(energy))
 
     def _hessian_times(self, direction: Array) -> Array:
         product = self._workspace.zeros(direction.shape)
@@ -170,7 +184,7 @@ class Adjoint:
         """A positive diagonal, and a preconditioner that holds no direction. It is rare, so it runs on the host."""
         numbers = self._workspace.numbers
         metric = kkt.metric(to_numpy(self._gauss_newton.diagonal), self._owners)
-        damped = SparseGaussNewton(self._solution._linearization, shift=CURVED * metric)
+        damped = SparseGaussNewton(self._solution._linearization, shift=self._margins.curved * metric)
         return numbers(metric), lambda force: numbers(damped.solve(to_numpy(force)))
 
     # Between rows, coordinates and parts

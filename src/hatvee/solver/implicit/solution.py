@@ -32,7 +32,7 @@ class TensorSolution(Solution):
     No pullback may hold this object, which holds their results: PyTorch would never free the circle.
     """
 
-    def __init__(self, descent: Descent, inputs: Inputs):
+    def __init__(self, descent: Descent, inputs: Inputs, tolerance: float):
         plain = Solution(descent)
         self.converged = plain.converged
         self.reason = plain.reason
@@ -42,7 +42,7 @@ class TensorSolution(Solution):
         self._inputs = inputs
         fixed = {M: self._space.fixed_mask(M) for M in plain._values}
         self._backward = Backward(plain._system, plain._values, fixed, inputs)
-        self._adjoint = Adjoint(self._backward, plain, descent.factor)
+        self._adjoint = Adjoint(self._backward, plain, descent.factor, tolerance)
         self._row_results: dict[tuple[int, Formula], list[Array]] = {}
 
         # All values are one node, so that one backward pass takes one adjoint, and sees the whole loss.
