@@ -196,7 +196,7 @@ def _learn(s: State, promised: Array, succeeded: Array, rejected: Array, futile:
 
 def _end_turn(layout: Layout, s: State, status: Array, stepped: Array) -> State:
     fresh = s.phase == FRESH
-    start_cost = np.where(fresh & (s.iterations == 0), s.cost, s.start_cost)
+    start_cost: Array = np.where(fresh & (s.iterations == 0), s.cost, s.start_cost)
     exact = (fresh | stepped) & (status == RUNNING) & stopping.is_exact_fit(s.cost, start_cost)
     status = np.where(fresh & ~_is_finite(layout, s), codes.FAULTY, np.where(exact, codes.EXACT_FIT, status))
     doubt = np.where(status == codes.STANDSTILL, np.maximum(s.doubt, codes.KINK), s.doubt)
@@ -238,7 +238,7 @@ def _improve_by_secants(s: State, delta: Array, new: Array) -> State:
     pairs = np.where(convex, np.concatenate([s.pairs[1:], pair[None]]), s.pairs)
     products = np.where(convex, np.append(s.products[1:], product), s.products)
     divisors = np.where(products > 0, products, np.inf)  # so that an absent pair adds nothing
-    memory = [secants.Pair(*pairs[k], divisors[k]) for k in range(secants.MEMORY)]
+    memory = [secants.Pair(pair[0], pair[1], pair[2], sy) for pair, sy in zip(pairs, divisors, strict=True)]
     secant = np.where(concave, secants.STRETCH * delta, secants.two_loop_recursion(memory, s.gradient, delta, _dot))
     return s._replace(
         pairs=pairs,
