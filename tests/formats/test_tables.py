@@ -87,6 +87,10 @@ def test_poses_are_read_with_no_option(save, name):
     assert_is_the_path(Trajectory.read(save(READABLE[name])))
 
 
+def test_a_named_format_settles_whole_nanoseconds_with_spaces(save):
+    assert_is_the_path(Trajectory.read(save(table(f"ns {W_FIRST}")), "euroc"))
+
+
 def test_columns_and_units_serve_the_rest(save):
     file = save(table("map qw qx qy qz X Y Z us n n", ","))
     assert_is_the_path(Trajectory.read(file, columns="_ qw qx qy qz x[mm] y[mm] z[mm] t", time_unit="us"))
@@ -121,6 +125,7 @@ def test_an_estimator_starts_at_the_identity(save, content):
         (ORB_SLAM3.replace(" ", ","), {}, "w first or last.*columns='t x y z qx qy qz qw'.*columns='t x y z qw"),
         ("0.0 0 0 0 1 0 0 0\n0.1 1 0 0 0.8 0 0 0.6", {}, "w first or last"),
         (table(f"ns {W_LAST}", "\t"), {}, "w first or last"),
+        (table(f"ns {W_FIRST}"), {}, "w first or last"),
         (table(f"s {W_LAST} x y z"), {}, "w first or last"),
         ("0,1,2,3,1,0,0,0\n50000000,1,2,3,1,0,0,0", {}, "could be s or ns; give time_unit"),
         (f"1.4E+18,{'1,' * 4}0,0,0\n" * 5, {}, "too few digits"),
@@ -238,6 +243,32 @@ def test_imu_logs_arrive_in_si_units(save, content, options):
 def test_a_doubt_about_an_imu_log_is_refused(save, content, options, message):
     with pytest.raises(hv.InputError, match=message):
         ImuLog.read(save(content), **options)
+
+
+@pytest.mark.parametrize("axis", [0, 2])
+def test_a_slow_gyroscope_in_degrees_is_told_by_the_accelerometer(save, axis):
+    """The sensor swings by 25° about a level axis, or about the vertical."""
+    t = np.arange(3000) / 100
+    direction = np.eye(3)[axis]
+    gyro = np.radians(25) * np.cos(t)[:, None] * direction
+    accel = SO3.exp(-np.radians(25) * np.sin(t)[:, None] * direction).apply([0, 0, 9.81])
+    accel = accel + np.random.default_rng(0).normal(0, 0.3, accel.shape)
+
+    def log(gyro):
+        return save("".join(" ".join(map(str, row)) + "\n" for row in np.column_stack([t, gyro, accel])))
+
+    assert_allclose(ImuLog.read(log(gyro)).gyro, gyro)
+    with pytest.raises(hv.InputError, match="line .*gyro_unit"):
+        ImuLog.read(log(np.degrees(gyro)))
+    assert_allclose(ImuLog.read(log(np.degrees(gyro)), gyro_unit="deg/s").gyro, gyro)
+
+
+@pytest.mark.parametrize("rate", [[2, 0, 0], [2 * np.pi, 0, 0], [3, 4, 5], [0, 0, 8]])
+def test_a_sensor_that_tumbles_or_spins_is_read_in_radians(save, rate):
+    t = np.arange(1000) / 100
+    accel = SO3.exp(-np.outer(t, rate)).apply([0, 0, 9.81])
+    rows = np.column_stack([t, np.tile(rate, (len(t), 1)), accel])
+    assert (ImuLog.read(save("".join(" ".join(map(str, row)) + "\n" for row in rows))).gyro == rate).all()
 
 
 def test_public_logs(data):

@@ -24,6 +24,9 @@ STEPS = 5e-5, 0.5  # seconds between samples
 FASTEST_TURN = 36.0  # rad/s; most gyroscopes saturate at 2000 deg/s
 ONE_G = 0.7, 1.4  # the median length of an accelerometer's readings, in g
 STRONGEST_MEDIAN = 100.0  # m/s²
+STEADY = 0.2  # g; an accelerometer that stays this near its mean for a second has tilted by less than about 0.7 rad
+STEADY_TILT = 1.5  # rad/s about a level axis, which is more than such a sensor can have turned
+STEADY_SPIN = 10.0  # rad/s about the vertical, at which a sensor 10 cm from the axis is flung outward by 1 g
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +74,7 @@ def read_imu(
         _check_accel_unit(table, accel)
     if not (gyro_unit or table.unit("gx")):
         _check_gyro_unit(table, gyro)
+        _check_steady_seconds(table, stamps, gyro, accel)
     clock.check_one_run(stamps, [gyro, accel], table.refusal)
     return ImuFile(stamps, gyro, accel, table.lines)
 
@@ -161,3 +165,25 @@ def _check_gyro_unit(table: Table, gyro: np.ndarray) -> None:
         row = abs(gyro).max(axis=1).argmax()
         cause = f"the gyroscope reads {fastest:.3g}, which in rad/s is more than most can measure"
         raise table.refusal(row, f"{cause}; give gyro_unit as 'deg/s' or 'rad/s'")
+
+
+def _check_steady_seconds(table: Table, stamps: np.ndarray, gyro: np.ndarray, accel: np.ndarray) -> None:
+    """In a second in which the accelerometer shows steady gravity, the sensor cannot have tumbled."""
+    step = clock.typical_step(stamps)
+    length = round(1e9 / step) if step else 0  # the rows of one second
+    if not 2 <= length <= len(stamps):
+        return
+    seconds = len(stamps) // length
+    rates = gyro[: seconds * length].reshape(seconds, length, 3).mean(axis=1)
+    forces = accel[: seconds * length].reshape(seconds, length, 3)
+    up = forces.mean(axis=1) / units.GRAVITY
+    scatter = np.sqrt(forces.var(axis=1).sum(axis=1)) / units.GRAVITY
+    is_steady = (scatter < STEADY) & (abs(np.linalg.norm(up, axis=1) - 1) < STEADY)
+
+    tilt = np.linalg.norm(np.cross(rates, up), axis=1)
+    speed = np.linalg.norm(rates, axis=1)
+    too_fast = is_steady & ((tilt > STEADY_TILT) | (speed > STEADY_SPIN))
+    if too_fast.any():
+        second = int(too_fast.argmax())
+        cause = f"for a second the gyroscope reads {speed[second]:.3g} while gravity stays put, which hardly fits rad/s"
+        raise table.refusal(second * length, f"{cause}; give gyro_unit as 'deg/s' or 'rad/s'")

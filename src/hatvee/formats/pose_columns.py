@@ -215,7 +215,7 @@ def _quaternion_order(file: OpenTable, layouts: list[Format], time_unit: str, na
     if named is not None:
         if stated not in (None, named):
             raise file.refusal(f"the header puts w elsewhere than {named.title} does; {EITHER_ORDER}")
-        is_other_format = time_unit == "ns" and len(layouts) > 1 and customary not in (None, named)
+        is_other_format = time_unit == "ns" and len(layouts) > 1 and (customary or at_start) not in (None, named)
         if is_other_format and named not in (stated, at_start):
             raise file.refusal(f"with nanoseconds, EuRoC has commas and TUM's columns have spaces; {EITHER_ORDER}")
         return named
@@ -236,12 +236,15 @@ def _stated_order(file: OpenTable) -> Format | None:
 
 
 def _customary_order(file: OpenTable, time_unit: str) -> Format | None:
-    """EuRoC and VINS-Mono write nanoseconds, commas and w first. ORB-SLAM3 writes nanoseconds, spaces and w last."""
+    """EuRoC and VINS-Mono write nanoseconds, commas and w first. ORB-SLAM3 writes spaces and w last.
+
+    Its nanoseconds end in ".000000". Whole ones with spaces may as well be EuRoC's, saved again by another program.
+    """
     if time_unit != "ns":
         return TUM
     if file.delimiter:
         return EUROC
-    return None if "\t" in file.first.text[0] else TUM  # a spreadsheet turns either into tabs
+    return TUM if re.fullmatch(r"\d+\.0{6}", file.fields[0]) else None
 
 
 def _order_of_identity(pose: np.ndarray) -> Format | None:
