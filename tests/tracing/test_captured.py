@@ -1,6 +1,8 @@
 """A trace is used again only while a new one would be the same, and what was recorded travels as it is."""
 
+import abc
 import copy
+import enum
 import pickle
 import time
 import types
@@ -59,11 +61,21 @@ class Model:
         return x - self.goal - offset()
 
 
+class Mode(enum.Enum):
+    NEAR = 1
+    FAR = 2
+
+    def goal(self):
+        return offset()
+
+
 def changing_functions():
     """Each is a residual, and something that moves its root."""
     cell, array, model, items = 0.0, np.zeros(1), Model(0.0), {"goal": [0.0]}
     numbers, rng, module = iter(range(99)), np.random.default_rng(0), types.ModuleType("settings")
     module.goal = 0.0
+    made = abc.ABCMeta("Made", (), {"goal": 0.0})
+    derived = type("Meta", (type,), {"goal": 0.0})("Derived", (), {})
 
     def rebind():
         nonlocal cell
@@ -76,6 +88,9 @@ def changing_functions():
         "attribute": (model.error, lambda: setattr(model, "goal", model.goal + 1)),
         "nested": (partial(lambda d, x: x - d["goal"][-1], items), lambda: items["goal"].append(len(items["goal"]))),
         "module": (lambda x: x - module.goal, lambda: setattr(module, "goal", module.goal + 1)),
+        "method of an enum": (lambda x, mode=Mode.FAR: x - mode.goal(), partial(np.add, TARGET, 1, out=TARGET)),
+        "class made by a call": (lambda x: x - made.goal, lambda: setattr(made, "goal", made.goal + 1)),
+        "metaclass": (lambda x: x - derived.goal, lambda: setattr(type(derived), "goal", derived.goal + 1)),
         "iterator": (lambda x: x - next(numbers), int),
         "generator": (lambda x: x - rng.normal(), int),
         "global generator": (lambda x: x - np.random.normal(), int),  # noqa: NPY002
@@ -98,7 +113,7 @@ def test_a_plain_function_is_seen_as_it_is_at_each_add(name, monkeypatch):
 
 def test_an_unchanged_function_keeps_its_plans():
     def make(goal):
-        return lambda x: np.sin(x) - goal - hv.SO2.identity().log() - Model(1.0).error(TARGET[1])
+        return lambda x: np.sin(x) - goal - hv.SO2.identity().log() - Model(1.0).error(TARGET[1]) - Mode.FAR.goal()
 
     assert plans_of(make(2.0)) is plans_of(make(2.0)) is not plans_of(make(3.0))
     assert plans_of(hv.imu_error) is plans_of(hv.imu_error)

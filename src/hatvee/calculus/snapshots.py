@@ -8,6 +8,8 @@ file or a large array, has no snapshot, and code that uses it is traced every ti
 from __future__ import annotations
 
 import dis
+import inspect
+import sys
 from collections.abc import Hashable, Iterable
 from enum import Enum
 from functools import lru_cache, partial
@@ -33,7 +35,7 @@ _IMPURE = frozenset(
     | {"open", "input", "print", "globals", "eval", "exec", "id", "__import__", "__globals__"}
 )
 _IMMUTABLE_OR_SEALED = 1 << 8 | 1 << 7  # CPython's flags for a type that is immutable, or cannot be instantiated
-_IGNORED = frozenset({"_abc_impl", "__repr__", "__eq__", "__hash__", "__setattr__", "__delattr__"})
+_IGNORED = frozenset({"_abc_impl", "__repr__", "__hash__", "__setattr__", "__delattr__"})
 
 
 class Unchanging:
@@ -81,7 +83,7 @@ def constant_state(function: Any) -> ConstantState | None:
     names = () if _is_pure(namespace.get("__name__")) else _global_names(function.__code__) or ()
     found = tuple([(name, namespace.get(name, ...)) for name in names])
     for _, value in found:
-        is_library_class = isinstance(value, type) and all(_is_pure(base.__module__) for base in value.__mro__)
+        is_library_class = isinstance(value, type) and not _users_classes(value)
         if not (is_library_class or type(value) in _VALUES or type(value) in (float, ModuleType)):
             return None
     return ConstantState(function.__code__, dict(function.__annotations__), found)
@@ -122,8 +124,10 @@ class _Reader:
             return value
         if isinstance(value, type):
             return self._class(value)
-        if isinstance(value, Unchanging | Formula | Enum | np.dtype):
+        if isinstance(value, Unchanging | Formula | np.dtype):
             return kind, value
+        if isinstance(value, Enum):
+            return value, self.read(kind), self.read(vars(value))
         return self._object(value)
 
     def _each(self, values: Iterable[object]) -> tuple[Hashable, ...]:
@@ -154,11 +158,11 @@ class _Reader:
 
     def _class(self, cls: type) -> Hashable:
         members: list[Hashable] = [cls]
-        for base in cls.__mro__:
-            if _is_pure(base.__module__):
-                continue
+        for base in _users_classes(cls):
+            # Python keeps its own books under names such as `__dict__`, and an enumeration under `_member_map_`.
+            mark = "_" if issubclass(base, Enum) else "__"
             for name, member in vars(base).items():
-                is_bookkeeping = name[:2] == name[-2:] == "__" and type(member) is not FunctionType
+                is_bookkeeping = name.startswith(mark) and name.endswith(mark) and type(member) is not FunctionType
                 if not is_bookkeeping and name not in _IGNORED:
                     members.append((name, self.read(member)))
         return tuple(members)
@@ -202,6 +206,22 @@ def _is_written_in_python(cls: type) -> bool:
     """Whether its instances have no state but their attributes. A type written in C has its own `__new__`, or none."""
     bases = [base for base in cls.__mro__ if base is not object]
     return cls.__new__ is object.__new__ and not any(base.__flags__ & _IMMUTABLE_OR_SEALED for base in bases)
+
+
+@lru_cache(maxsize=1024)
+def _users_classes(cls: type) -> tuple[type, ...]:
+    """Those in which an attribute of this class is looked up, apart from the classes of pure modules."""
+    bases = (*cls.__mro__, *inspect.getmro(type(cls)))
+    return tuple([base for base in bases if not _is_pure_class(base)])
+
+
+def _is_pure_class(cls: type) -> bool:
+    """A class that is made by `exec` or by a call may name `builtins` or `abc` as its module, and not be there."""
+    module = cls.__module__
+    if not _is_pure(module):
+        return False
+    is_listed = getattr(sys.modules.get(module), cls.__name__, None) is cls
+    return is_listed or module.startswith("hatvee") or bool(cls.__flags__ & _IMMUTABLE_OR_SEALED)
 
 
 @lru_cache(maxsize=1024)
