@@ -59,7 +59,7 @@ class Partition:
     @lazy
     def rows(self) -> list[Members]:
         """The rows of each part, for each group."""
-        if self.count == 1 and self._space.all_move:  # then every row belongs to that part
+        if all(map(self._is_in_one_part, self._rows)):
             return [Members(np.array([0, group.count])) for group in self._rows]
         return [Members.sorted(owners, self.count) for owners in self.of_rows]
 
@@ -107,7 +107,13 @@ class Partition:
             total += np.bincount(owners + 1, own, self.count + 1)
         return np.roll(total, -1)
 
+    def _is_in_one_part(self, group: Rows) -> bool:
+        """Whether there is only one part, and each of these rows surely has a variable that moves."""
+        return self.count == 1 and any(map(self._space.all_move, group.manifolds))
+
     def _of_group(self, group: Rows) -> np.ndarray:
+        if self._is_in_one_part(group):
+            return np.zeros(group.count, np.int64)
         if self.count == 1 and any(self._space.blocks[M].min(initial=0) >= 0 for M in group.manifolds):
             return np.zeros(group.count, np.int64)  # every row has a variable that moves
         owners = None

@@ -81,10 +81,9 @@ class Space:
 
     # Finding variables
 
-    @property
-    def all_move(self) -> bool:
-        """Whether no variable is wholly fixed."""
-        return len(self.sizes) == sum(map(len, self.blocks.values()))
+    def all_move(self, M: type[Manifold]) -> bool:
+        """Whether no variable of this manifold is wholly fixed."""
+        return len(self._moving[M].places) == len(self.blocks[M])
 
     def moves(self, M: type[Manifold]) -> bool:
         """Whether any variable of this manifold is not wholly fixed."""

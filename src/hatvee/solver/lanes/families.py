@@ -59,7 +59,7 @@ def _numbers_in_parts(system: System) -> dict[type[Manifold], np.ndarray | int]:
     """The number that each variable has within its part, or -1. It is one for all, where a manifold's agree."""
     partition = system.partition
     space = system.space
-    if space.all_move and not partition.joins_blocks:
+    if not partition.joins_blocks and all(map(space.all_move, space.blocks)):
         return dict.fromkeys(space.blocks, 0)
     ranks = None
     if partition.joins_blocks:
