@@ -119,7 +119,7 @@ class _Batch:
         if (usable & (ended | (gained < promised / 2))).any():  # the early iterations need no estimate of the rounding
             error = self._rounding_error(model, newton, cost)
             ended |= usable & stopping.within_rounding(promised, gained, error)
-            doubtful |= ended & ~stopping.is_all_rounding(cost, error)
+            doubtful = ended & np.logical_not(stopping.is_all_rounding(cost, error))
         if doubtful.any():
             doubtful &= Doubts(self._system, self._solver, model, held, cost).any
 
