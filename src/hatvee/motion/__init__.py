@@ -1,23 +1,6 @@
 """Motion over time: integration, interpolation, trajectories, splines and IMUs."""
 
-from hatvee.motion.evaluation import Alignment, PoseErrors
-from hatvee.motion.imu import Preintegrated, imu_error, preintegrate
-from hatvee.motion.imu_log import ImuLog
-from hatvee.motion.integration import integrate, integrate_ode, interpolate
-from hatvee.motion.spline import Segment, Spline
-from hatvee.motion.trajectory import Trajectory
+import lazy_loader
 
-__all__ = [
-    "Alignment",
-    "ImuLog",
-    "PoseErrors",
-    "Preintegrated",
-    "Segment",
-    "Spline",
-    "Trajectory",
-    "imu_error",
-    "integrate",
-    "integrate_ode",
-    "interpolate",
-    "preintegrate",
-]
+# The names are listed in __init__.pyi. Each module is imported when first used, which shortens the command's start.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
