@@ -70,7 +70,8 @@ class Matrix(ABC):
         if span.step != 1:
             raise InputError(f"part is {part}; its step must be 1")
         rows = len(span)
-        m = np.shape(r)[-1] if np.ndim(r) else 1
+        r = np.asarray(r)
+        m = r.shape[-1] if r.ndim else 1
         r = _floats(r, "r", (rows, m))
         J = _floats(J, "J", (rows, m, int(slots[-1])))
         weights = None if weights is None else _floats(weights, "weights", (rows,))

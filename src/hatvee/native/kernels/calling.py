@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
@@ -34,32 +34,47 @@ class Flat(Generic[T]):
     arrays: tuple[np.ndarray, ...]
 
     def __init__(self, values: T):
-        kinds: list[Kind] = [type(values)]
         arrays: list[np.ndarray] = []
-        for value in values:
-            if isinstance(value, np.ndarray):
-                assert value.flags.c_contiguous
-                kinds.append(value.dtype)
-                arrays.append(value)
-            elif type(value) is Constant:
-                kinds.append(value)
-            elif isinstance(value, _TUPLES):
-                members = value if isinstance(value, Flat) else Flat(value)
-                kinds.append(members.kinds)
-                arrays += members.arrays
-            elif isinstance(value, _REALS):
-                kinds.append(float)
-                arrays.append(np.array(value, np.float64))
-            else:
-                kinds.append(int)
-                arrays.append(np.array(value, np.int64))
         self.values = values
-        self.kinds = tuple(kinds)
+        self.kinds = _flatten(values, arrays)
         self.arrays = tuple(arrays)
 
 
-_TUPLES = Flat, tuple
+def _flatten(values: tuple[Any, ...], arrays: list[np.ndarray]) -> tuple[Kind, ...]:
+    """The kind of a tuple. The arrays that hold its numbers are appended to `arrays`. The commonest cases are first."""
+    kinds: list[Kind] = [type(values)]
+    for value in values:
+        if isinstance(value, _ARRAY):
+            assert value.flags.c_contiguous
+            kinds.append(value.dtype)
+            arrays.append(value)
+        elif type(value) is int:
+            kinds.append(int)
+            arrays.append(_integer(value))
+        elif type(value) is Constant:
+            kinds.append(value)
+        elif type(value) is Flat:
+            kinds.append(value.kinds)
+            arrays += value.arrays
+        elif isinstance(value, tuple):
+            kinds.append(_flatten(value, arrays))
+        elif isinstance(value, _REALS):
+            kinds.append(float)
+            arrays.append(np.array(value, np.float64))
+        else:
+            kinds.append(int)
+            arrays.append(_integer(int(value)))
+    return tuple(kinds)
+
+
+_ARRAY = np.ndarray
 _REALS = float, np.floating
+
+
+@lru_cache(maxsize=1024)
+def _integer(value: int) -> np.ndarray:
+    """Kernels only read it, and the same counts come again and again."""
+    return np.array(value, np.int64)
 
 
 class kernel:
@@ -73,8 +88,8 @@ class kernel:
         self._entries: dict[Kind, Callable[[tuple[np.ndarray, ...]], int]] = {}
 
     def __call__(self, *args: object) -> int:
-        flat = Flat(args)
-        return self._entry(flat.kinds)(flat.arrays)
+        arrays: list[np.ndarray] = []
+        return self._entry(_flatten(args, arrays))(tuple(arrays))
 
     def bound(self, *args: object) -> Callable[[], int]:
         """The kernel with these arguments, compiled now. Calling it takes a fraction of a microsecond."""
