@@ -46,7 +46,8 @@ class _Solve:
         self._part = part
         self._restriction = ledger.system.restricted(np.array([part]))
         system = self._restriction.system
-        self._point = system.evaluate(ledger.values_in(self._restriction))
+        at_whole_start = system is ledger.system and not ledger.iterations[part]
+        self._point = system.evaluate(ledger.start if at_whole_start else ledger.values_in(self._restriction))
         if not math.isfinite(self._point.cost):
             raise system.fault(self._point)
         if not ledger.iterations[part]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hatvee.lazy import lazy
 from hatvee.solver.space import Values
 from hatvee.solver.stopping import Verdict
 from hatvee.solver.system import Point, Restriction, System
@@ -68,9 +69,8 @@ class Ledger:
     def __init__(self, system: System, start: Values, tolerance: float):
         count = system.partition.count
         self.system = system
-        self._start = start
+        self.start = start
         self.tolerance = tolerance
-        self.values = {M: params.copy() if system.space.moves(M) else params for M, params in start.items()}
         self.running = system.partition.row_counts > 0
         self.parts = self.running.nonzero()[0]  # those that have rows
         self.converged = ~self.running
@@ -83,6 +83,11 @@ class Ledger:
         self._constant = system.constant_cost(start)
         if not math.isfinite(self._constant):
             self.evaluate_start()
+
+    @lazy
+    def values(self) -> Values:
+        """Where the variables stand. A large part that is solved alone needs this copy only once it has ended."""
+        return {M: params.copy() if self.system.space.moves(M) else params for M, params in self.start.items()}
 
     def values_in(self, restriction: Restriction) -> Values:
         return {M: self.values[M].take(places, axis=0) for M, places in restriction.places.items()}
@@ -126,7 +131,7 @@ class Ledger:
 
     def evaluate_start(self) -> Point:
         """Raises if the cost is not finite there, and names the first such row of all parts."""
-        point = self.system.evaluate(self._start)
+        point = self.system.evaluate(self.start)
         if not math.isfinite(point.cost):
             raise self.system.fault(point)
         return point
