@@ -20,7 +20,7 @@ from hatvee import threads
 G2O_ITERATIONS = 15  # it has failed if it is not there by then
 CERES_SETTINGS = {  # by dimension; CHOLMOD's dense panels repay their cost only in space
     2: [("eigen", "amd"), ("cholmod", "amd")],
-    3: [("eigen", "amd"), ("cholmod", "amd"), ("cholmod", "nesdis")],
+    3: [("cholmod", "amd"), ("cholmod", "nesdis")],
 }
 
 
