@@ -9,14 +9,10 @@ from typing import Protocol
 import numpy as np
 
 from hatvee.lazy import lazy
-from hatvee.solver import lockstep
 from hatvee.solver.alone import Alone
-from hatvee.solver.graduated_parts import Graduations
-from hatvee.solver.lanes import Lanes, find_families
-from hatvee.solver.lockstep import Lockstep
 from hatvee.solver.outcomes import Ledger, NearFactor, Outcomes
 from hatvee.solver.space import Values
-from hatvee.solver.stopping import Verdict
+from hatvee.solver.stopping import SMALL, Verdict
 from hatvee.solver.system import Point, System
 
 RUNNING = Verdict(False, "the solve is still running")
@@ -81,6 +77,13 @@ def descend(
 def _share_out(ledger: Ledger, max_iterations: int) -> tuple[list[Method], np.ndarray]:
     """The methods that advance several parts together, and the parts that none of them takes."""
     system = ledger.system
+    if len(ledger.parts) == 1 and system.partition.sizes[ledger.parts[0]] > SMALL:
+        return [], ledger.parts  # as for a pose graph, which need not wait for these imports
+    from hatvee.solver import lockstep
+    from hatvee.solver.graduated_parts import Graduations
+    from hatvee.solver.lanes import Lanes, find_families
+    from hatvee.solver.lockstep import Lockstep
+
     families = find_families(system, ledger.parts)
     methods: list[Method] = [Lanes(ledger, family) for family in families]
     left = ledger.running.copy()
