@@ -154,7 +154,7 @@ def edge_error(a, b, z):
 
 def graphs_in_any_dimension():
     """No peer has SE(n), so each stands beside the same graph on SE3."""
-    for G in hv.SO(5), hv.SE(4), hv.SE(5), hv.SE(6):
+    for G in hv.SE(4), hv.SO(5), hv.SE(5):
         seconds, in_space = best(pose_graph(G), pose_graph(hv.SE3))
         yield Row(f"{G}, 1,500 edges", seconds, "SE3", in_space)
 

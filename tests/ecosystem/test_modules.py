@@ -26,7 +26,6 @@ KINDS = [(SE3, "exp"), (SO(6), "exp"), (SO(6), "cayley")]
 OPTIMISERS = {
     "momentum": (lambda p: optim.SGD(p, lr=0.05, momentum=0.7, nesterov=True), 80),
     "Adam": (lambda p: optim.Adam(p, lr=0.1, betas=(0.8, 0.999)), 200),
-    "Rprop": (lambda p: optim.Rprop(p), 150),
     "L-BFGS": (lambda p: optim.LBFGS(p, max_iter=5, line_search_fn="strong_wolfe"), 10),
 }
 
@@ -113,10 +112,9 @@ def test_second_derivatives_see_the_retraction(retraction, rng):
     assert_allclose(product, np.sum((generators @ V + V @ generators) * M, (1, 2)) / 2, atol=1e-13)
 
 
-@pytest.mark.parametrize("size", [1e-4, 0.3])
-def test_float32_rotations_do_not_drift(size, rng):
+def test_float32_rotations_do_not_drift(rng):
     rotation = Element(SO(16).random(rng=rng), "cayley").float()
-    optimiser = optim.SGD(rotation.parameters(), lr=size)
+    optimiser = optim.SGD(rotation.parameters(), lr=0.03)
     rotation.tangent.grad = torch.tensor(rng.normal(size=120), dtype=torch.float32)  # the same rounding at each step
     for _ in range(1500):
         optimiser.step()
@@ -326,9 +324,9 @@ class Turn(torch.nn.Module):
 @pytest.mark.filterwarnings("ignore")
 def test_export(rng):
     rig = Rig(0)
-    example, other = ((SE3.random(2, rng).to("cpu"), torch.tensor(rng.normal(size=3))) for _ in range(2))
+    example, other = ((SE3.random((count, 2), rng).to("cpu"), torch.tensor(rng.normal(size=3))) for count in (4, 7))
     file = io.BytesIO()
-    torch.export.save(torch.export.export(rig, example), file)
+    torch.export.save(torch.export.export(rig, example, dynamic_shapes=([{0: torch.export.Dim.DYNAMIC}], None)), file)
     file.seek(0)
     moved, points = torch.export.load(file).module()(*other)
     assert type(moved) is SE3

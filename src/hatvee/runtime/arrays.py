@@ -59,8 +59,8 @@ class Arrays:
             return partial(self._step, node)
         if op == "matmul":
             return operator.matmul
-        if op == "sum" and detail == (-2,):  # several times faster as a product
-            return partial(operator.matmul, self.constant(np.ones(node.args[0].shape[-2])))
+        if op == "sum" and len(detail) == 1 and detail[0] < -1:
+            return self._sum_by_product(node.args[0].shape[detail[0] :])
         if op == "sum":
             return lambda x: x.sum(detail)
         if op == "reshape":
@@ -72,6 +72,14 @@ class Arrays:
         if op == "transpose":
             return lambda x: self.xp.moveaxis(x, detail, tuple(range(-len(detail), 0)))
         return self.elementwise(op)
+
+    def _sum_by_product(self, shape: tuple[int, ...]) -> Callable[..., Any]:
+        """The sum over the first of these last axes. It is several times faster as a product."""
+        ones = self.constant(np.ones(shape[0]))
+        if len(shape) == 2:
+            return partial(operator.matmul, ones)
+        rows = (shape[0], math.prod(shape[1:]))
+        return lambda x: (ones @ x.reshape(_lead(x, len(shape)) + rows)).reshape(_lead(x, len(shape)) + shape[1:])
 
     def _take(self, index: np.ndarray) -> Callable[..., Any]:
         run = slice(int(index.flat[0]), int(index.flat[-1]) + 1) if index.size else None

@@ -58,9 +58,12 @@ def run(formula: Runnable, values: list[Any]) -> Sequence[Any]:
         return dynamo.run(formula.key, *tensors)
     batch = formula.batch(tensors)
     wholes = [batch + shape for shape in formula.shapes]
-    return _Operation.apply(
-        formula, *[x if x.shape == s else x.expand(s) for x, s in zip(tensors, wholes, strict=True)]
-    )
+    return _Operation.apply(formula, *map(_expanded, tensors, wholes))
+
+
+def _expanded(tensor: Any, shape: tuple[int, ...]) -> Any:
+    """Lengths of unlike axes are not compared, or `torch.export` would refuse a batch of that length."""
+    return tensor if tensor.ndim == len(shape) and tensor.shape == shape else tensor.expand(shape)
 
 
 def cast(value: Any, dtype: Any) -> Any:
