@@ -28,6 +28,7 @@ BAL_COSTS = {"49-7776": 26688.5, "21-11315": 60757.3}  # the least that Ceres fi
 SCENES = {"street": ("street", 1), "plaza": ("plaza", 1), "large plaza": ("plaza", 5)}  # and thousands of cameras
 POINTS = {1: 200_000, 5: 2_000_000}
 SETTLED = NEAR / 20
+WARM_UP = 400_000  # sightings
 ROUNDS = 3
 FOLDER = tempfile.TemporaryDirectory()
 
@@ -74,7 +75,11 @@ def load(file):
 
 
 def adjust_file(file, *limits):
-    return adjust(load(file), *limits)
+    """First an iteration on part of the scene loads the compiled code. Loading is not timed for Ceres either."""
+    scene = load(file)
+    i, j, pixels = (array[:WARM_UP] for array in (scene.camera_indices, scene.point_indices, scene.pixels))
+    problem_of(BalFile(scene.cameras, scene.points[: j.max() + 1], i, j, pixels)).solve(max_iterations=1)
+    return adjust(scene, *limits)
 
 
 def apart(function, *arguments, threads=1):
