@@ -51,6 +51,8 @@ class IterativeSolver:
     def __init__(self, system: System, satellites: Satellites, tolerance: float):
         self._system = system
         self._tolerance = tolerance
+        self._factored = False  # whether the factor is the preconditioner of the last step
+        self._has_probed = False  # whether the blocks have been searched for free directions since that step
         self._is_far = bool(satellites.mask.any())
         self._lay_out(satellites, np.float32 if system.jacobian_size > MANY_NUMBERS else np.float64)
 

@@ -6,7 +6,7 @@ their kept blocks share. δ is 1 if they are the same row, and else 0.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -18,13 +18,14 @@ from hatvee.sparse.block_diagonal import Squares
 from hatvee.sparse.strips import Strip, add_small_product, matrix, zeros
 
 AHEAD = 4  # rows whose blocks of S are prefetched
+NO_STRIP = cast(Strip, ())  # a kernel tells it by its length, and is compiled apart for it
 
 
 class Columns(NamedTuple):
     """Two strips of the same rows, which are in the order of their satellites."""
 
     kept: Strip
-    satellites: Strip | tuple[()]  # empty if the rows have none
+    satellites: Strip  # `NO_STRIP` if the rows have none
 
 
 class Scratch(NamedTuple):
@@ -76,7 +77,7 @@ def add_blocks(
         if i < 0 or (owners > 1 and i % owners != owner):
             continue
         if len(a.satellites):
-            low, high = _rows_of_satellite(b.satellites, a.satellites.blocks[n], low, high)  # type: ignore[union-attr]
+            low, high = _rows_of_satellite(b.satellites, a.satellites.blocks[n], low, high)
         else:
             low = n
             high = n + 1

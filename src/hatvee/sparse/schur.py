@@ -55,7 +55,8 @@ class Piece(NamedTuple):
     satellites: Slot | None
 
     def columns(self, slot: Slot) -> complement.Columns:
-        return complement.Columns(slot.strip.values, self.satellites.strip.values if self.satellites else ())
+        satellites = self.satellites.strip.values if self.satellites else complement.NO_STRIP
+        return complement.Columns(slot.strip.values, satellites)
 
 
 class Chunk(NamedTuple):
@@ -94,7 +95,7 @@ class SchurComplement:
         self._shares = [self.chunks[low:high] for low, high in pairwise(bounds)]
 
     def _lay_out(self, satellites: Satellites, shapes: Sequence[RowShape]) -> list[Chunk]:
-        unused = np.empty(self.numbers, self.dtype)
+        unused: np.ndarray = np.empty(self.numbers, self.dtype)
         kept_numbers = numbering(~satellites.mask)
         satellite_numbers = numbering(satellites.mask)
 
