@@ -26,6 +26,7 @@ from hatvee import SE2, SE3, SE23
 GRAPHS = {"intel": SE2, "M3500": SE2, "parking-garage": SE3, "sphere2500": SE3, "city10000": SE2}
 PASSES = 3  # each step's time is the least of so many,
 PATIENCE = 3.0  # but no side begins another after this many seconds
+CAP = 45.0  # seconds after which GTSAM is stopped part of the way, so that its figures are lower bounds
 CHECKPOINTS = 20
 EXCESS = 1e-3  # of the cost over the batch optimum, at most
 
@@ -139,8 +140,10 @@ def their_drive(edges):
         steps.append((k, edges.factors[odometry(edges, k)].measured(), graph))
 
     seconds = []
+    deadline = perf_counter() + CAP
     for k, forward, graph in steps:
-        start = perf_counter()
+        if (start := perf_counter()) > deadline:
+            break
         values = gtsam.Values()
         values.insert(k, newest.compose(forward))
         isam.update(graph, values)
@@ -148,7 +151,7 @@ def their_drive(edges):
         seconds.append(perf_counter() - start)
     estimate = isam.calculateEstimate()
     pose_at = estimate.atPose3 if spatial else estimate.atPose2
-    return seconds, type(edges.Z).from_matrix(np.array([pose_at(k).matrix() for k in range(len(steps) + 1)]))
+    return seconds, type(edges.Z).from_matrix(np.array([pose_at(k).matrix() for k in range(len(seconds) + 1)]))
 
 
 def excess(edges, poses):
@@ -170,7 +173,7 @@ def race(name):
     excesses = excess(edges, our_map), excess(edges, their_map)
     if excesses[0] > EXCESS or excesses[1] > 0.1:
         raise Disagreement(f"{name}: the final costs are {excesses[0]:.2%} and {excesses[1]:.2%} above the optimum")
-    return ours, theirs, excesses
+    return ours, theirs
 
 
 def worst_excess(edges):
@@ -180,19 +183,19 @@ def worst_excess(edges):
 
 def incremental():
     for name in GRAPHS:
-        ours, theirs, _ = race(name)
+        ours, theirs = race(name)
         worst = max(worst_excess(in_units(edges_of(name), unit)) for unit in (1.0, 1e-3, 1e3))
         if worst > EXCESS:
             raise Disagreement(f"{name}: the cost was {worst:.3%} above the batch optimum on the way")
         note = f"at most {worst:.3%} above the optimum at {CHECKPOINTS} points, in m, mm and km"
-        yield Row(name, ours.sum(), "GTSAM ISAM2", theirs.sum(), note)
+        yield Row(name, ours.sum(), "GTSAM ISAM2", theirs.sum(), note, capped=len(theirs) < len(ours))
 
 
 def worst_step():
     for name in GRAPHS:
-        ours, theirs, _ = race(name)
+        ours, theirs = race(name)
         medians = f"medians {1e6 * np.median(ours):.0f} and {1e6 * np.median(theirs):.0f} µs"
-        yield Row(name, ours.max(), "GTSAM ISAM2", theirs.max(), medians)
+        yield Row(name, ours.max(), "GTSAM ISAM2", theirs.max(), medians, capped=len(theirs) < len(ours))
 
 
 # An IMU and position fixes, with a lag
