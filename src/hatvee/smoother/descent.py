@@ -71,6 +71,8 @@ def _gauss_newton(core: Core, start: float) -> bool:
         if not core.factorize():
             break
         holds = heap.calls[steps.sweep]()
+        if rounds:  # the sum decides from here on, and a single row that still misses is left to the next update
+            holds = heap.members.miss[ROOT] <= heap.status.budget[0]
         cost = heap.status.cost[0]
         if not cost <= ceiling and (holds or rounds >= PATIENCE or not math.isfinite(cost)):
             break

@@ -204,7 +204,7 @@ class Smoother:
         self._core.factorize_marginals()
 
     def solve(self, max_iterations: int = 100, tolerance: float | None = None) -> Solution:
-        """Take in all edits, and converge as fully as `Problem.solve` does. Nothing expires until the next `update`."""
+        """Take in all edits, and converge to the tolerance of a `Problem`. Nothing expires until the next `update`."""
         check_limits(max_iterations, tolerance)
         self._update()
         try:

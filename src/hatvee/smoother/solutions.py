@@ -30,11 +30,11 @@ def solution_of(core: Core, entries: Iterable[Entry], terms: Mapping[Term, Seque
     blocks = np.full(len(core.heap.graph.integers), -1, np.int32)  # by record
     count = 0
     for M, records in by_manifold.items():
-        # A variable that has left a batch keeps its place there, as a fixed one with no value.
+        # A variable that has left a batch keeps its place there, with no value and no rows.
         variables = np.array(records, np.int64)
         present = variables > 0
         params = np.full((len(variables), M.param_size), np.nan)
-        fixed = np.ones((len(variables), M.dof), bool)
+        fixed = np.zeros((len(variables), M.dof), bool)
         if present.any():
             params[present] = core.estimates(variables[present])
             fixed[present] = core.heap.graph.reals[numbers_of(M, variables[present]).fixed] > 0

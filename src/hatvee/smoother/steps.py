@@ -19,6 +19,7 @@ from hatvee.smoother.substitution import resolve, save_state, substitute
 from hatvee.smoother.tree import add_up_tests, dissolve, is_front, link_row, list_rows, unlink_row
 
 TOLERANCE = 1e-4  # the part of the cost that the misses of all rows may add up to
+WINDOWS = 4.0  # in that cost, the marginalised rows count for at most so many times the present ones
 ROW_TOLERANCE = 0.05  # the part of a typical row's cost that one row may miss by, however large the map
 LEFT = 0.25  # the part of either tolerance that is left after a new linearization
 LEAST_COST = 1e-9  # the tolerances of an exact fit are those of this cost
@@ -151,7 +152,7 @@ def sweep(g: Graph) -> bool:
     """Substitute back for as far as the change is felt, and test the rows there. True if the linear model holds."""
     status = g.status
     cost = max(status.reference[0] or g.members.cost[ROOT] - status.spent[0], LEAST_COST)
-    status.budget[0] = TOLERANCE * cost
+    status.budget[0] = TOLERANCE * (cost + min(max(status.spent[0], 0.0), WINDOWS * cost))
     status.typical[0] = cost / max(status.row_count[0], 1)
     status.pinned[0] = False
     rows = 0
