@@ -517,3 +517,28 @@ def test_a_smoother_that_version_2_stored_resumes():
     smoother.add(lambda x: x.translation[0] - 6.0, last, sigma=0.05**0.5)
     assert smoother.update().cost == pytest.approx(10)
     assert_allclose(smoother[last].translation, [5.5, 0], atol=1e-9)
+
+
+def test_an_update_leaves_a_maximum():
+    smoother = hv.Smoother()
+    x, unused = smoother.variable(np.zeros((4, 1))), smoother.variable(7.0)
+    smoother.add(lambda x, y: x * x - y, x, [[1.0], [-1.0], [0.0], [4.0]])
+    assert smoother.update().cost == pytest.approx(1, abs=0.01)
+    solution = smoother.solve()
+    assert solution.converged and solution.cost == pytest.approx(1)
+    assert_allclose(abs(solution[x][:, 0]), [1, 0, 0, 2], atol=0.03)
+    assert smoother[unused] == 7
+
+
+@pytest.mark.parametrize("angle", [0.0, 0.7])
+def test_a_beacon_that_starts_on_a_straight_path_leaves_it(angle):
+    path = SO2.from_angle(angle).apply(np.arange(5.0)[:, None] * [1, 0])
+    ranges = np.linalg.norm(path - SO2.from_angle(angle).apply([7.0, 3.0]), axis=1, keepdims=True)
+    smoother = hv.Smoother()
+    beacon = smoother.variable(2 * path[-1])
+    smoother.add(distance, beacon, path, ranges, sigma=0.01)
+    nothing = smoother.add(distance, beacon, path[:0], ranges[:0])
+    solution = smoother.solve()
+    assert solution.converged and solution.cost < 1e-9
+    assert solution.residuals(nothing).shape == (0, 1) and solution.weights(nothing).shape == (0,)
+    assert np.isfinite(solution.covariance(beacon)).all()

@@ -293,6 +293,13 @@ class Core:
         form = self.forms[rows[0]]
         return self.heap.graph.reals[_data_of(rows, len(form.manifolds))[:, None] + np.arange(form.data)]
 
+    def jacobians_of(self, rows: np.ndarray) -> np.ndarray:
+        """(N, m, D), as the rows' models have them."""
+        graph = self.heap.graph
+        form = self.forms[rows[0]]
+        places = graph.rows.residual[rows][:, None] + form.height + np.arange(form.height * form.width)
+        return graph.reals[places].reshape(-1, form.height, form.width)
+
     def params_of(self, rows: np.ndarray) -> list[np.ndarray]:
         """The estimates of each of the rows' variables."""
         return [self.estimates(variables) for variables in self.variables_of(rows).T]

@@ -58,7 +58,7 @@ def update(core: Core) -> bool:
         core.void()
         heap.status.cost[0] = before
         raise
-    core.new_rows.clear()
+    core.new_rows = {}
     core.release_idle_forms()
     return converged
 
@@ -95,6 +95,7 @@ def descend(core: Core, tolerance: float | None, trials: int = TRIALS) -> Descen
     places = [numbers_of(M, variables) for M, variables in core.variables_by_manifold().items()]
     states = [heap.graph.reals[state_of(own)] for own in places]
     heap.status.checkpoint[0] += 1
+    core.is_void = False  # all is made again
     try:
         return _levenberg_marquardt(core, tolerance, trials)
     except BaseException:

@@ -35,6 +35,7 @@ class Status(NamedTuple):
     variables: Integers  # the length of `work.variables`
     moving: Integers  # whether `relinearize` moves the variables of the rows that it is given
     measuring: Integers  # whether it evaluates all those rows at the estimate
+    idle: Integers  # whether a variable that this update touched has a free coordinate with no slope
     queue: Integers  # the first form that has something waiting for its formulas
     merged: Integers  # the first of the fronts that `order` has merged with their parents
     subject: Integers  # the variable that is being marginalised

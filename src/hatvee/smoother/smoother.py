@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from numbers import Real
 from typing import Any, NamedTuple, NoReturn, TypeVar, overload
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,7 +16,7 @@ from numpy.typing import ArrayLike
 from hatvee import memory, storage
 from hatvee.errors import InputError, SingularError, first_index, shown
 from hatvee.groups import Array, Manifold
-from hatvee.smoother import descent, shortcut, stored, uncertainty
+from hatvee.smoother import descent, saddles, shortcut, stored, uncertainty
 from hatvee.smoother.core import Core
 from hatvee.smoother.forms import Form, rows_of
 from hatvee.smoother.handles import Entry, Handles, Marginalized
@@ -73,6 +74,7 @@ class Smoother:
         self._keys = shortcut.new_keys()
         self._rows: dict[bytes, Sequence[int]] = {}  # of each term that is whole and not empty, by its key
         self._terms: dict[int, Term] = {}  # of each row
+        self._empty: WeakKeyDictionary[Term, Form] = WeakKeyDictionary()  # terms with no rows, while a user has them
 
     # Building
 
@@ -144,6 +146,8 @@ class Smoother:
         rows = [self._core.add_row(form, ends, numbers.tobytes()) for ends, numbers in pairs]
         if rows:
             self._rows[bound.term.key] = rows
+        else:
+            self._empty[bound.term] = form
         self._terms.update(dict.fromkeys(rows, bound.term))
         return bound.term
 
@@ -207,11 +211,12 @@ class Smoother:
         """Take in all edits, and converge to the tolerance of a `Problem`. Nothing expires until the next `update`."""
         check_limits(max_iterations, tolerance)
         self._update()
+        tolerance = TOLERANCE if tolerance is None else tolerance
         try:
-            end = descent.descend(self._core, TOLERANCE if tolerance is None else tolerance, max_iterations)
+            end = descent.descend(self._core, tolerance, max_iterations)
         except descent.RowFault as fault:
             raise self._named(fault) from None
-        return self._as_solution(end)
+        return self._as_solution(saddles.escape(self._core, end, tolerance, max_iterations))
 
     # Reading
 
@@ -342,10 +347,16 @@ class Smoother:
         return {self._terms[rows[0]]: rows for rows in self._rows.values()}
 
     def _update(self) -> bool:
+        core = self._core
+        new_rows = core.new_rows
         try:
-            return descent.update(self._core)
+            converged = descent.update(core)
         except descent.RowFault as fault:
             raise self._named(fault) from None
+        if converged and core.heap.status.idle[0] and saddles.may_be_at_saddle(core, new_rows):
+            end = descent.Descent([core.heap.status.cost[0]], Verdict(True, ""))
+            return saddles.escape(core, end, None).verdict.converged
+        return converged
 
     def _named(self, fault: descent.RowFault) -> InputError:
         term = self._terms[fault.row]
@@ -380,7 +391,7 @@ class Smoother:
 
     def _as_solution(self, end: descent.Descent) -> Solution:
         self._refresh()
-        return solution_of(self._core, self._handles.entries.values(), self._whole_terms(), end)
+        return solution_of(self._core, self._handles.entries.values(), self._whole_terms(), self._empty, end)
 
 
 @storage.reader("Smoother", 2)
@@ -391,6 +402,7 @@ def _read_smoother(
     loaded = stored.load_core(**graph)
     smoother = object.__new__(Smoother)
     smoother._core = loaded.core
+    smoother._empty = WeakKeyDictionary()
     smoother._keys = shortcut.new_keys()
     smoother._handles = Handles.load(handles, loaded.variables)
     smoother._rows = {term.key: [loaded.rows[row] for row in rows] for term, rows in terms}

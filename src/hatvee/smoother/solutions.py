@@ -18,7 +18,9 @@ from hatvee.solver import Solution, Term
 from hatvee.solver.variables import Declaration
 
 
-def solution_of(core: Core, entries: Iterable[Entry], terms: Mapping[Term, Sequence[int]], end: Descent) -> Solution:
+def solution_of(
+    core: Core, entries: Iterable[Entry], terms: Mapping[Term, Sequence[int]], empty: Mapping[Term, Form], end: Descent
+) -> Solution:
     """The Jacobians are those of the rows' models, so that its covariances are the smoother's."""
     by_manifold: dict[type[Manifold], list[int]] = defaultdict(list)
     declarations: list[Declaration] = []
@@ -44,6 +46,7 @@ def solution_of(core: Core, entries: Iterable[Entry], terms: Mapping[Term, Seque
         manifolds.append({"manifold": describe(M), "params": params, "fixed": fixed})
 
     groups = [_group(core, form, own, blocks) for form, own in _terms_by_form(core, terms).items()]
+    groups += [_empty_group(term, form) for term, form in empty.items()]
     groups += [_prior_group(core, prior, blocks) for prior in core.priors if core.heap.members.height[prior]]
     constant = core.heap.status.spent[0] + core.heap.status.retired[0]
     fields = {
@@ -73,17 +76,27 @@ def _terms_by_form(core: Core, terms: Mapping[Term, Sequence[int]]) -> dict[Form
 
 
 def _group(core: Core, form: Form, terms: Mapping[Term, Sequence[int]], blocks: np.ndarray) -> storage.Fields:
-    graph = core.heap.graph
     rows = np.array([row for own in terms.values() for row in own])
     found = form.evaluate(core.params_of(rows), core.data_of(rows))
-    places = graph.rows.residual[rows][:, None] + form.height + np.arange(form.height * form.width)
     return {
         "terms": list(terms),
         "residuals": found.plain,
         "whitened": found.whitened,
-        "jacobians": graph.reals[places].reshape(-1, form.height, form.width),
+        "jacobians": core.jacobians_of(rows),
         "weights": None if form.loss is None else found.weights,
         "blocks": blocks[core.variables_of(rows)].astype(np.int64),
+        "widths": [M.dof for M in form.manifolds],
+    }
+
+
+def _empty_group(term: Term, form: Form) -> storage.Fields:
+    return {
+        "terms": [term],
+        "residuals": np.empty((0, form.height)),
+        "whitened": np.empty((0, form.height)),
+        "jacobians": np.empty((0, form.height, form.width)),
+        "weights": None,
+        "blocks": np.empty((0, len(form.manifolds)), np.int64),
         "widths": [M.dof for M in form.manifolds],
     }
 

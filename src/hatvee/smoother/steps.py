@@ -47,6 +47,7 @@ def admit(g: Graph) -> None:
                 g.variables.touches[v] = 0
             g.variables.touches[v] += 1
         touches += g.members.count[row]
+    g.status.idle[0] = False
     g.status.hub[0] = 1 + touches // LATE
     g.status.checkpoint[0] += 1
     g.status.rows[0] = g.status.new_rows[0]
@@ -202,6 +203,8 @@ def _publish(g: Graph, front: int) -> None:
         for c in range(g.variables.dof[v]):
             short_loop()
             stiffness = diagonal[g.variables.column[v] + c]
+            if not stiffness and not numbers.fixed[c] and g.variables.touched[v] == g.status.update[0]:
+                g.status.idle[0] = True
             change += stiffness * (numbers.step[c] - numbers.published[c]) ** 2
             tested += stiffness * numbers.published[c] ** 2
         if change > FELT * g.status.typical[0] + tested:
