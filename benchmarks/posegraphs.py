@@ -4,6 +4,7 @@ import os
 from functools import cache, partial
 from itertools import product
 from operator import attrgetter
+from time import perf_counter
 from unittest.mock import patch
 
 import g2opy as g2o
@@ -76,8 +77,11 @@ def gtsam_plain(name):
     return gtsam_settings([trial for trial in trials if trial[1] == "file"] or trials)
 
 
-def g2o_settings(name):
-    """Gauss-Newton on Eigen's Cholesky, from the start that needs fewer iterations, with both orderings."""
+def g2o_settings(name, patience):
+    """Gauss-Newton on Eigen's Cholesky, from the start that needs fewer iterations, with both orderings.
+
+    A trial of a start is given up after `patience` seconds.
+    """
 
     def load(ordering):
         group = f"SE{DIMENSION[name]}"
@@ -105,12 +109,17 @@ def g2o_settings(name):
         return cost(optimizer)
 
     def iterations_needed(start, limit):
-        optimizer, before = solve(start, 1, load("block")), np.inf
+        optimizer = load("block")
+        deadline = perf_counter() + patience
+        solve(start, 1, optimizer)
+        before = np.inf
         for count in range(1, limit + 1):
             now = cost(optimizer)
             if now <= goal(name, "g2o"):
                 return count
             if abs(now - before) < 1e-3 * now and now > 1.1 * goal(name, "g2o"):  # a local minimum
+                break
+            if perf_counter() > deadline:
                 break
             before = now
             optimizer.optimize(1)
@@ -153,10 +162,10 @@ def races(name):
     """The rows against the peers that reach the optimum, and a remark on each of the others."""
     rows = [race(name, ours(name, "log"), gtsam_settings(gtsam_trials(name)))]
     remarks = []
-    if settings := g2o_settings(name):
+    if settings := g2o_settings(name, patience=max(2 * rows[0].theirs, 1.0)):
         rows.append(race(name, ours(name, "g2o"), settings))
     else:
-        remarks.append("g2o stops above the optimum")
+        remarks.append("g2o does not reach the optimum in twice GTSAM's time")
     try:
         if row := race_ceres(name, ours(name, "g2o")):
             rows.append(row)
