@@ -12,6 +12,7 @@ from hatvee.groups.access import formulas_of
 from hatvee.smoother import descent
 from hatvee.smoother.core import Core, numbers_of, state_of
 from hatvee.smoother.descent import Descent
+from hatvee.smoother.forms import Form
 from hatvee.smoother.loops import loop_of
 from hatvee.smoother.steps import LEAST_COST, TOLERANCE
 
@@ -24,7 +25,7 @@ SAMPLES = 4  # nudges of each new row
 def may_be_at_saddle(core: Core, rows: Iterable[int]) -> bool:
     """Whether one of these rows costs less after a nudge of the coordinates in which it has no slope."""
     rng = np.random.default_rng(0)
-    by_form = defaultdict(list)
+    by_form: dict[Form, list[int]] = defaultdict(list)
     for row in rows:
         by_form[core.forms[row]] += [row] * SAMPLES
     for form, listed in by_form.items():
