@@ -87,8 +87,9 @@ assert os.wait()[1] == 0
 
 def test_with_no_cache_and_no_wide_vectors():
     code = """
-from hatvee.native import machine
+from hatvee.native import machine, processor
 machine.host = lambda: ("generic", "")
+processor.vector_bytes = lambda: 32
 solve(300, 7)
 from hatvee.native.kernels import simd
 assert simd.LANES == 4

@@ -1,4 +1,7 @@
-"""From LLVM IR to code in memory, for this processor. This is the only file that calls LLVM."""
+"""From LLVM IR to code in memory, for this processor. This is the only file that calls LLVM.
+
+Loading LLVM takes longer than the rest of hatvee, so others import this file only when they have code to load.
+"""
 
 from __future__ import annotations
 
@@ -72,11 +75,6 @@ def host() -> tuple[str, str]:
     """The processor's name and features."""
     with _lock:
         return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-
-
-def vector_bytes() -> int:
-    """How much each operation works on. Where registers are narrower than 32 bytes, LLVM uses two."""
-    return 64 if "+avx512vl" in host()[1] else 32
 
 
 def load(module: Module) -> Library:

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 import numpy as np
 
 from hatvee import threads
-from hatvee.native import abi, ir, machine
+from hatvee.native import abi, ir
 from hatvee.native.kernels.fingerprint import fingerprint
 from hatvee.native.kernels.language import Constant, inline
 from hatvee.native.kernels.product import tile_table
@@ -107,6 +107,8 @@ class kernel:
         return entry
 
     def _load(self, kinds: Kind) -> Callable[[tuple[np.ndarray, ...]], int]:
+        from hatvee.native import machine
+
         module = machine.Module(
             key=fingerprint(self.body, kinds),
             source=partial(_source, self.body, kinds),

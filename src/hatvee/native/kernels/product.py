@@ -10,15 +10,18 @@ from __future__ import annotations
 import math
 from functools import cache
 from itertools import pairwise
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from hatvee.native import ir, machine
+from hatvee.native import ir
 from hatvee.native.kernels.basics import PADDING
 from hatvee.native.kernels.fingerprint import toolchain
 from hatvee.native.kernels.language import Pointer, inline, operation
 from hatvee.native.kernels.simd import COLUMNS, LANES, VECTORS, Size, Vectors, require_doubles
+
+if TYPE_CHECKING:
+    from hatvee.native.machine import Library
 
 _ZEROS = np.zeros(PADDING)
 _ROWS = LANES * VECTORS  # in a whole tile
@@ -207,6 +210,8 @@ def _table_source() -> str:
 
 
 @cache
-def tile_table() -> machine.Library:
+def tile_table() -> Library:
     """The table of functions, which every kernel may import."""
+    from hatvee.native import machine
+
     return machine.load(machine.Module(f"tiles {toolchain()}", _table_source, [_TABLE]))

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from hatvee.native import ir, machine
+from hatvee.native import ir, processor
 from hatvee.native.kernels.basics import short_loop
 from hatvee.native.kernels.language import operation
 
-LANES = machine.vector_bytes() // 8
+LANES = processor.vector_bytes() // 8
 VECTORS, COLUMNS = LANES // 2, 6  # a tile of this shape just fills the registers
 TAIL = [LANES >> k for k in range(1, LANES.bit_length())]  # what is left after whole vectors is a sum of these
 

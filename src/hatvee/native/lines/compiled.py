@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,13 +16,16 @@ from hatvee import threads
 from hatvee.expr import Shape
 from hatvee.expr.scalars import Line
 from hatvee.lazy import lazy
-from hatvee.native import abi, ir, machine
+from hatvee.native import abi, ir, processor
 from hatvee.native.lines import objects
 from hatvee.native.lines.branches import SLOW
 from hatvee.native.lines.entry import entry
 from hatvee.native.lines.grid import Grid
 from hatvee.native.lines.loop import loop
 from hatvee.native.lines.signature import Signature
+
+if TYPE_CHECKING:
+    from hatvee.native.machine import Library
 
 _THREAD_WORK = 4_000_000  # operations that repay waking a thread: about 0.1 ms
 _MOVE_WORK = 4  # operations that loading or storing a number is worth
@@ -48,7 +51,7 @@ class CompiledLine:
 
         vectors = _interleaved(line, signature) if signature.summed else 1
         functions = [
-            loop(line, signature, vectors * machine.vector_bytes()),
+            loop(line, signature, vectors * processor.vector_bytes()),
             entry(signature, 2 * self.rows_per_thread),
             *objects.helpers(signature.dtype),
         ]
@@ -62,7 +65,7 @@ class CompiledLine:
         """The same arithmetic, laid out for batches so long that they repay compiling it again."""
         if len(self.line.operations) > _SHORT_LINE:
             return self._loop
-        vector_bytes = _interleaved(self.line, self.signature) * machine.vector_bytes()
+        vector_bytes = _interleaved(self.line, self.signature) * processor.vector_bytes()
         return _load([loop(self.line, self.signature, vector_bytes, _AHEAD)], ["loop"]).function("loop", _Loop)
 
     def bind(self, fallback: Callable[..., Any], holder: type | None = None) -> Callable[..., Any]:
@@ -136,7 +139,9 @@ class _Batch:
         return loop(begin, end, self._addresses, self._strides)
 
 
-def _load(functions: list[ir.Function], exports: list[str]) -> machine.Library:
+def _load(functions: list[ir.Function], exports: list[str]) -> Library:
+    from hatvee.native import machine
+
     source = ir.module(functions)
     return machine.load(machine.Module(source, lambda: source, exports, objects.imports()))
 

@@ -10,18 +10,21 @@ A kernel calls these functions by their addresses:
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from hatvee.expr import CONDITIONS
 from hatvee.expr.graph import arguments, ordered
 from hatvee.expr.scalars import Line, Scalar
-from hatvee.native import ir, machine
+from hatvee.native import ir
 from hatvee.native.kernels.simd import LANES
 from hatvee.native.lines.branches import SLOW
 from hatvee.native.lines.lanes import LaneFunction
 from hatvee.native.lines.writing import ATTRIBUTES, LineFunction
+
+if TYPE_CHECKING:
+    from hatvee.native.machine import Library
 
 _FLOAT64 = np.dtype(np.float64)
 _RUN = 32  # rows whose early values are computed at once
@@ -32,7 +35,7 @@ class Code(NamedTuple):
     """A compiled function, which is loaded for as long as this lives."""
 
     address: int
-    library: machine.Library
+    library: Library
 
 
 class Column(NamedTuple):
@@ -177,6 +180,8 @@ class _Update(LineFunction):
 
 
 def _load(function: ir.Function) -> Code:
+    from hatvee.native import machine
+
     source = ir.module([function])
     library = machine.load(machine.Module(source, lambda: source, [function.name]))
     return Code(library.addresses[function.name], library)
