@@ -97,6 +97,12 @@ assert simd.LANES == 4
     run(code, HATVEE_CACHE=os.devnull)
 
 
+def test_both_widths_of_vectors_can_share_a_cache(tmp_path):
+    for width in 32, 64:
+        code = f"from hatvee.native import processor\nprocessor.vector_bytes = lambda: {width}\nsolve(300, 7)"
+        run(code, HATVEE_CACHE=str(tmp_path))
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="it calls mprotect")
 def test_no_kernel_reads_past_a_buffer():
     """Each array is moved to end at a page that cannot be read, so one byte too many kills the process."""

@@ -21,6 +21,7 @@ import llvmlite.binding as llvm
 
 from hatvee import compiling, memory
 from hatvee.native import cache as disk
+from hatvee.native import processor
 
 # LLVM's older linker places a module's code and its constants separately. On Arm they can land too far apart to refer
 # to each other, and the process aborts. JITLink keeps them together, but llvmlite does not offer it on Windows.
@@ -79,7 +80,8 @@ def host() -> tuple[str, str]:
 
 def load(module: Module) -> Library:
     """Find a module's code in memory or on disk, or else compile it."""
-    identity = module.key, module.optimize, host(), sys.platform, _CODE_MODEL, llvmlite.__version__
+    target = host(), processor.vector_bytes(), sys.platform, _CODE_MODEL
+    identity = module.key, module.optimize, target, llvmlite.__version__
     name = hashlib.sha256(repr(identity).encode()).hexdigest()
     with _lock:
         if name in _linked:
