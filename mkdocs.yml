@@ -26,7 +26,6 @@ nav:
       - PyTorch, JAX and SciPy: ecosystem.md
       - Training in PyTorch: training.md
       - Gradients through a solve: gradients.md
-      - Gradients through a solve: gradients.md
   - Look-up:
       - Operations: operations.md
       - Conventions: conventions.md
