@@ -16,6 +16,7 @@ from hatvee.posegraph import PoseGraph
 from hatvee.smoother import Smoother
 from hatvee.smoother.forms import TRIANGULAR, compile_noise
 from hatvee.smoother.loops import loop_of
+from hatvee.solver import Problem
 from hatvee.uncertainty import Gaussian
 
 GROUPS = SO2, SO3, SE2, SE3, SE23, Sim3
@@ -64,11 +65,20 @@ def _pose_graphs() -> None:
             graph.solve().covariance(j)
 
 
+def _small_parts() -> None:
+    """The loop of the lanes, and the search for independent parts, are the same for all residuals."""
+    problem = Problem()
+    a, b = (problem.variable(np.zeros((2, 1))) for _ in range(2))
+    problem.add(lambda a, b: np.concatenate([a - 1, b - a]), a, b)
+    problem.solve()
+
+
 JOBS: dict[str, Callable[[], None]] = {
     "the groups": _groups,
     "the smoother": _smoother,
     "IMUs": _imu,
     "pose graphs and the sparse solver": _pose_graphs,
+    "the solver of many small problems": _small_parts,
 }
 
 

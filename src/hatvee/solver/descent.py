@@ -79,13 +79,15 @@ def _share_out(ledger: Ledger, max_iterations: int) -> tuple[list[Method], np.nd
     system = ledger.system
     if len(ledger.parts) == 1 and system.partition.sizes[ledger.parts[0]] > SMALL:
         return [], ledger.parts  # as for a pose graph, which need not wait for these imports
-    from hatvee.solver import lockstep
-    from hatvee.solver.graduated_parts import Graduations
     from hatvee.solver.lanes import Lanes, find_families
-    from hatvee.solver.lockstep import Lockstep
 
     families = find_families(system, ledger.parts)
     methods: list[Method] = [Lanes(ledger, family) for family in families]
+    if sum(len(family.parts) for family in families) == len(ledger.parts):
+        return methods, ledger.parts[:0]
+    from hatvee.solver import lockstep
+    from hatvee.solver.graduated_parts import Graduations
+
     left = ledger.running.copy()
     for family in families:
         left[family.parts] = False
@@ -96,7 +98,7 @@ def _share_out(ledger: Ledger, max_iterations: int) -> tuple[list[Method], np.nd
             if rows.bounds is not None:
                 graduated |= members.counts > 0
         if len(parts := np.flatnonzero(modest & ~graduated)) >= lockstep.FEWEST:
-            methods.append(Lockstep(ledger, parts))
+            methods.append(lockstep.Lockstep(ledger, parts))
             left[parts] = False
         if len(parts := np.flatnonzero(modest & graduated)) >= lockstep.FEWEST:
             methods.append(Graduations(ledger, parts, descend, max_iterations))
@@ -108,7 +110,8 @@ def _so_far(ledger: Ledger, unfinished: Verdict, copy: bool = False) -> Descent:
     """With `copy`, the result does not change as the solve goes on."""
     values = {M: params.copy() for M, params in ledger.values.items()} if copy else ledger.values
     of_block = ledger.system.partition.of_block
-    outcomes = Outcomes(of_block, ledger.converged.copy(), ledger.cost.copy(), ledger.iterations.copy())
+    by_part = ledger.converged, ledger.cost, ledger.iterations
+    outcomes = Outcomes(of_block, *(map(np.copy, by_part) if copy else by_part))
     failures = {part: verdict for part, verdict in ledger.verdicts.items() if not verdict.converged}
     factor = None if copy else ledger.factor
     return Descent(

@@ -46,9 +46,11 @@ def _upper(R: Array) -> Array:
 def noise_root(term: str, batch: Shape, m: int, tensors: bool = False, **options: ArrayLike | None) -> Array:
     """The root for `sigma`, `covariance` or `information`. With `tensors`, that of a tensor is one."""
     given = {name: value for name, value in options.items() if value is not None}
+    if not given:
+        return np.ones(m)
     if len(given) > 1:
         raise InputError(f"the term {term!r} got {' and '.join(given)}; give only one of them")
-    name, value = given.popitem() if given else ("sigma", 1.0)
+    name, value = given.popitem()
     what = f"the {name} of the term {term!r}"
     array = as_array(value, what)
     if type(array) is np.ndarray or type(array) is float:

@@ -19,7 +19,7 @@ from hatvee.solver.kernels import Kernels, RecordedFunction, residual_kernels
 from hatvee.solver.rows import Rows
 from hatvee.solver.space import Retraction, Space
 from hatvee.solver.terms import BoundTerm, Term
-from hatvee.solver.variables import Declaration, Kind, Placed, Variable, places_of, spread
+from hatvee.solver.variables import Declaration, Kind, Placed, Variable, places_of
 
 GROWTH = 1.5  # the factor by which a full array is enlarged
 
@@ -135,7 +135,7 @@ class RowTable:
         for column, own in zip(self._places, places, strict=True):
             # Some column must have an item for each row, or the kernel would give one result for all.
             shared = term.shape and not own.shape
-            column.put(rows, own if shared else spread(own, term.shape).ravel())
+            column.put(rows, own if shared else _for_each_row(own, term.shape))
         for column, items in zip(self._data, bound.data, strict=True):
             column.put(rows, items)
         if bound.bounds is not None:
@@ -183,6 +183,16 @@ class RowTable:
         for term in self.terms:
             self.terms[term] = slice(start, start + term.count)
             start += term.count
+
+
+def _for_each_row(places: np.ndarray, batch: Shape) -> np.ndarray:
+    """The places, broadcast to the batch and flattened. Repeating them is quicker than copying a broadcast view."""
+    if places.shape != batch:
+        places = places.reshape((1,) * (len(batch) - places.ndim) + places.shape)
+        for axis, length in enumerate(batch):
+            if places.shape[axis] != length:
+                places = places.repeat(length, axis)
+    return places.ravel()
 
 
 class Store:

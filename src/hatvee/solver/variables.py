@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
-from hatvee import storage
+from hatvee import storage, threads
 from hatvee.errors import InputError, first_index, place
 from hatvee.expr import Shape, broadcast
 from hatvee.groups import Array, Manifold, Rn
@@ -20,6 +20,8 @@ from hatvee.runtime.libraries import to_numpy
 from hatvee.storage import version1
 
 T = TypeVar("T")
+
+COPIED = 2**17  # numbers whose copy repays waking a thread
 
 
 def new_key() -> bytes:
@@ -246,7 +248,21 @@ def private_copy(value: Array, name: str, of_element: bool, tensors: bool = Fals
         if library.needs_gradient(array):
             raise InputError(f"{name} got a tensor with a gradient, which only hv.Problem passes on; detach it")
         array = to_numpy(array)
-    return np.array(array, np.float64, order="C")
+    return _copy_on_threads(np.asarray(array))
+
+
+def _copy_on_threads(array: np.ndarray) -> np.ndarray:
+    workers = threads.count(most=array.size // COPIED)
+    if workers == 1:
+        return np.array(array, np.float64, order="C")
+    copy = np.empty(array.shape)
+    length = -(-len(array) // workers)
+
+    def fill(first: int) -> None:
+        copy[first : first + length] = array[first : first + length]
+
+    threads.each(fill, range(0, len(array), length))
+    return copy
 
 
 def read_value(value: Manifold | Array, name: str, scalar: bool, tensors: bool = False) -> tuple[Kind, Array]:

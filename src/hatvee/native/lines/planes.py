@@ -21,7 +21,7 @@ from hatvee.native import ir
 from hatvee.native.kernels.simd import LANES
 from hatvee.native.lines.branches import SLOW
 from hatvee.native.lines.lanes import LaneFunction
-from hatvee.native.lines.writing import ATTRIBUTES, LineFunction
+from hatvee.native.lines.writing import ATTRIBUTES, CACHE_LINE, LineFunction
 
 if TYPE_CHECKING:
     from hatvee.native.machine import Library
@@ -77,15 +77,17 @@ def compile_gather(columns: Sequence[Column]) -> Code:
 
     arrays = [(read_table(), read_table() if column.indirect else None) for column in columns]
     own_counts = code.load(ir.vector(LANES, ir.INT), counts)
+    next_rows = code.load(ir.INT, numbers) + count * LANES  # in a plain batch, the next lanes' rows follow these
     with code.counting(count) as i:
         rows = [code.load(ir.INT, code.offset(numbers, i * LANES + lane, ir.INT)) for lane in range(LANES)]
         target = code.offset(planes, i * (sum(column.size for column in columns) + 1), code.vector)
         for column, ((address, stride), indices) in zip(columns, arrays, strict=True):
             items = [code.load(ir.INT, code.offset(indices[0], row * indices[1])) for row in rows] if indices else rows
             starts = [code.offset(address, item * stride) for item in items]
-            if column.size and not indices:  # in a plain batch, the next lanes' rows follow these
-                for start in starts:
-                    code.prefetch(code.offset(start, count * LANES * stride))
+            if not indices:
+                ahead = code.offset(address, (next_rows + i * LANES) * stride)
+                for byte in range(0, LANES * column.size * _FLOAT64.itemsize, CACHE_LINE):
+                    code.prefetch(code.offset(ahead, byte))
             _transpose(code, starts, column.size, target)
             target = code.offset(target, column.size, code.vector)
         code.store(code.where(code.splat(i, LANES) < own_counts, 1.0, 0.0), target)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import lru_cache, partial
-from itertools import pairwise
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +27,7 @@ from hatvee.solver.lanes.sums import RowSums
 from hatvee.solver.space import Values
 
 THREAD_WORK = 2**13  # rows that repay waking a thread
+PIECES = 4  # for each thread, so that one that starts late or meets hard parts takes fewer
 LONGEST_CALL = 2**20  # rows, so that Ctrl-C is soon noticed
 
 
@@ -83,19 +83,18 @@ class Driver:
             layout.width + 2 + sum(code.sums.row_size * n for code, n in zip(self._codes, self._longest, strict=True))
         )
 
-        def run_piece(begin: int, end: int) -> None:
+        rows_of_part = sum(self._longest) + 1
+        workers = threads.count(most=len(parts) * rows_of_part // THREAD_WORK)
+        pieces = max(1 if workers == 1 else PIECES * workers, len(parts) * rows_of_part // LONGEST_CALL)
+        piece = CHUNK * max(math.ceil(len(parts) / (CHUNK * pieces)), 1)
+
+        def run_piece(begin: int) -> None:
+            end = min(begin + piece, len(parts))
             memory = np.empty(planes * LANES)
             integers = np.empty((max(self._longest) + 2) * LANES + len(self._codes), np.int64)
             run_parts(method.flat, self._rows[smooth], job, begin, end, memory, integers)
 
-        work = len(parts) * (sum(self._longest) + 1)
-        chunks = -(-len(parts) // CHUNK)
-        pieces = min(max(threads.count(most=work // THREAD_WORK), work // LONGEST_CALL), chunks)
-        if pieces == 1:
-            run_piece(0, len(parts))
-        else:
-            ends = [min(CHUNK * (chunks * k // pieces), len(parts)) for k in range(pieces + 1)]
-            threads.run([partial(run_piece, *piece) for piece in pairwise(ends)])
+        threads.each(run_piece, range(0, len(parts), piece), workers)
 
     def _table(self, bundle: Bundle, values: Values) -> list[int]:
         """The addresses and strides that `gather` takes."""

@@ -140,10 +140,12 @@ def _gather_rows(rows: Bundles, bundle: int, parts: Pointer, lanes: int, state: 
         starts[lane] = first[0]
         counts[lane] = first[1] - first[0]
         length = max(length, counts[lane])
-    for row in range(length):
-        short_loop()
-        for lane in range(LANES):
-            position = starts[lane] + min(row, counts[lane] - 1)
+    for lane in range(LANES):
+        start = starts[lane]
+        last = counts[lane] - 1
+        for row in range(length):
+            short_loop()
+            position = start + min(row, last)
             numbers[row * LANES + lane] = position if entry.order < 0 else rows.orders[entry.order + position]
     call(entry.gather, length, numbers, counts, at(rows.tables, entry.table), at(state, entry.planes * LANES))
     return length
@@ -177,8 +179,8 @@ def _retire(job: Job, start: int, active: int, stopped: int, state: Pointer) -> 
 
 @inline
 def _store(job: Job, start: int, lanes: int, state: Pointer) -> None:
-    for field in range(job.stored):
-        short_loop()
-        for lane in range(LANES):
-            if lanes >> lane & 1:
+    for lane in range(LANES):
+        if lanes >> lane & 1:
+            for field in range(job.stored):
+                short_loop()
                 job.records[field * job.length + start + lane] = state[field * LANES + lane]
