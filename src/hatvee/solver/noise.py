@@ -5,7 +5,7 @@ A root is a vector, for all rows or for each. It holds the diagonal of R, or els
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NoReturn
 
@@ -148,9 +148,13 @@ def _refuse(what: str, array: np.ndarray, wrong: np.ndarray | np.bool_, rule: st
 @cache
 def root_formula(noise: str, m: int) -> Formula:
     """For a "covariance" or an "information" of shape (m, m)."""
-    factorize = semidefinite_root if m <= UNROLLED else _definite_root
+    factorize: Callable[[Array], tuple[Array, Array]]
     if noise == "covariance":
         factorize = _inverse_root
+    elif m <= UNROLLED:
+        factorize = semidefinite_root
+    else:
+        factorize = _definite_root
 
     def root(A: Array) -> tuple[Array, Array]:
         R, sound = factorize(A)
