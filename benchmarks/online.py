@@ -26,7 +26,7 @@ from hatvee import SE2, SE3, SE23
 GRAPHS = {"intel": SE2, "M3500": SE2, "parking-garage": SE3, "sphere2500": SE3, "city10000": SE2}
 PASSES = 3  # each step's time is the least of so many,
 PATIENCE = 3.0  # but no side begins another after this many seconds
-CAP = 60.0  # seconds after which GTSAM is stopped part of the way, so that its figures are lower bounds
+CAP = 180.0  # seconds after which GTSAM is stopped part of the way, so that its figures are lower bounds
 CHECKPOINTS = 20
 EXCESS = 1e-3  # of the cost over the batch optimum, at most
 
