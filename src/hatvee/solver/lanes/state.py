@@ -173,9 +173,15 @@ class Layout:
 
     def square(self, triangle: Array) -> Array:
         """The whole of a symmetric matrix."""
-        index = np.zeros((self.size, self.size), int)
-        index[np.tril_indices(self.size)] = np.arange(triangle.shape[-1])
-        return triangle[..., np.maximum(index, index.T)]
+        return triangle[..., self._in_triangle]
+
+    @lazy
+    def _in_triangle(self) -> np.ndarray:
+        """Where each entry of a symmetric matrix is kept."""
+        i, j = np.tril_indices(self.size)
+        index = np.empty((self.size, self.size), int)
+        index[i, j] = index[j, i] = np.arange(len(i))
+        return index
 
     def plus(self, point: Array, step: Array, box: Box) -> Array:
         """Every trial point is made here, so none lies outside the bounds."""
