@@ -151,7 +151,11 @@ class Group(Manifold):
     # Jacobians in the tangent space
 
     _jacobian_blocks: ClassVar[frozenset[str]] = frozenset()
-    """The operations whose block is cheaper than the derivative of their hook."""
+    """The operations whose block is cheaper than the derivative of their hook. A subclass does not inherit them."""
+
+    def __init_subclass__(cls) -> None:
+        cls._jacobian_blocks = vars(cls).get("_jacobian_blocks", frozenset())  # it may have replaced those hooks
+        super().__init_subclass__()
 
     def _log_jacobian(self) -> Array:
         """Jr(Log X)⁻¹"""
