@@ -20,6 +20,10 @@ ROUNDS = 30  # of Gauss-Newton in one update, at most
 PATIENCE = 3  # rounds that may end above the starting cost
 SLACK = 1.1  # a cost is above another if it is so many times as high. First estimates make it wander a little.
 TRIALS = 100  # of Levenberg-Marquardt
+CANCELLATION = 1000 * stopping.EPSILON  # the relative error of a sum over all rows
+
+STALLED = Verdict(False, "stalled: no step lowers the cost")
+NO_SLOPE = Verdict(True, "no step lowers the cost, and it has no slope within the tolerance")
 
 
 class RowFault(Exception):
@@ -119,6 +123,7 @@ def _levenberg_marquardt(core: Core, tolerance: float | None, trials: int) -> De
     history = [cost]
     damping = 0.0
     undamped_has_failed = False  # from the present point
+    has_slope = True  # whether a lightly damped step from there has promised more than the tolerance
     verdict = Verdict(False, f"the trial steps reached their limit of {trials}")
     for _ in range(trials):
         heap.status.checkpoint[0] += 1
@@ -128,7 +133,8 @@ def _levenberg_marquardt(core: Core, tolerance: float | None, trials: int) -> De
         holds = finite and heap.calls[steps.sweep]()
         raise_pending_error()
         gained = cost - heap.status.measured[0] if finite else math.nan
-        promised = gained + heap.members.gap[ROOT]
+        # Where a step fails badly these two nearly cancel, so their rounding error counts as promised too.
+        promised = gained + heap.members.gap[ROOT] + CANCELLATION * abs(gained)
 
         if not damping:
             is_lower = cost - gained <= SLACK * cost + steps.LEAST_COST
@@ -152,10 +158,13 @@ def _levenberg_marquardt(core: Core, tolerance: float | None, trials: int) -> De
         core.restore()
         core.relinearize(rows)
         undamped_has_failed |= not damping
+        if damping <= 1:
+            has_slope = not promised <= (tolerance or steps.TOLERANCE) * cost
         if damping < trust_region.MOST_DAMPING and not (damping and promised <= stopping.EPSILON * cost):
             damping = float(trust_region.damping_after_failure(damping))
         elif undamped_has_failed:
-            verdict = Verdict(False, "stalled: no step lowers the cost")
+            # At a minimum where J loses rank, Gauss-Newton promises what is not there.
+            verdict = STALLED if has_slope else NO_SLOPE
             break
         else:
             damping = 0.0  # only that step can show a minimum

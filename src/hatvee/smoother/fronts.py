@@ -13,7 +13,7 @@ from hatvee.native.kernels import Pointer, inline, kernel
 from hatvee.native.kernels.basics import at, short_loop
 from hatvee.native.kernels.product import add_product
 from hatvee.native.kernels.short import add_matrix
-from hatvee.native.kernels.simd import COLUMNS, LANES
+from hatvee.native.kernels.simd import COLUMNS, LANES, dot
 from hatvee.smoother.records import (
     DONE,
     FAILED,
@@ -280,16 +280,25 @@ def _eliminate(g: Graph, front: int, F: Matrix) -> bool:
 
 
 @inline
+def _floor_of_damping(g: Graph, v: int) -> float:
+    """As in `trust_region.damping_shift`, it keeps a coordinate whose slope has vanished from leaping away."""
+    origin = numbers_of(g, v).origin
+    squared_size = max(dot(g.variables.size[v], origin, origin), 1.0)
+    return min(g.status.damping[0], 1.0) * g.status.reference[0] / squared_size
+
+
+@inline
 def _prepare_pivots(g: Graph, front: int, F: Matrix, diagonal: Pointer) -> None:
     """Draw the pivots' probes, and damp them towards the present δ. A fixed one gets an infinite `diagonal`."""
     probes = at(diagonal, F.eliminated)
     for k in range(g.members.pivots[front]):
         v = variables_of(g, front)[k]
         numbers = numbers_of(g, v)
+        floor = _floor_of_damping(g, v) if g.status.damping[0] else 0.0
         for c in range(g.variables.width[v]):
             short_loop()
             j = g.variables.column[v] + c
-            shift = g.status.damping[0] * F.diagonal[j]
+            shift = g.status.damping[0] * max(F.diagonal[j], floor)
             if shift:
                 F.values[j * F.height + j] += shift
                 F.values[j * F.height + F.width] -= shift * numbers.step[c]
