@@ -38,6 +38,25 @@ def formulas(rng):
     yield "equal squares", hv.jit(lambda a, b: np.sqrt(a * a - b * b))(x, x)
 
 
+def estimates(rng):
+    points = rng.normal(size=(12, 3))
+    problem = hv.Problem()
+    poses = problem.variable(hv.SE3.identity(9))
+    seen = hv.SE3.exp(rng.uniform(-0.5, 0.5, (9, 1, 6))).apply(points)
+    problem.add(lambda X, point, seen: X.apply(point) - seen, poses[:, None], points, seen)
+    yield "many small problems", problem.solve()[poses].as_matrix()
+
+    smoother = hv.Smoother(lag=3)
+    last = smoother.variable(hv.SE2.identity(), time=0)
+    smoother.fix(last)
+    for time, z in enumerate(hv.SE2.exp(rng.normal(size=(8, 3))), 1):
+        x = smoother.variable(smoother[last] @ z, time=time)
+        smoother.add(lambda a, b, z: a.between(b) - z, last, x, z, sigma=0.1)
+        smoother.update()
+        last = x
+    yield "a smoother", np.append(smoother[last].params, smoother.covariance(last))
+
+
 def solves(folder):
     for path in sorted(folder.glob("*.g2o")):
         with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.suppress(SystemExit):
@@ -50,6 +69,7 @@ def answers(folder):
     rng = np.random.default_rng(0)
     yield from groups(rng)
     yield from formulas(rng)
+    yield from estimates(rng)
     yield from solves(folder)
 
 
