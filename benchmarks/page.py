@@ -8,10 +8,10 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from benchmarks.timing import ROOT
-from hatvee import threads
+from hatvee import __version__, threads
 
 PAGE = ROOT / "docs/speed.md"
-PACKAGES = "hatvee numpy scipy llvmlite gtsam g2opy numpy-quaternion jax jaxlie torch pypose pymanopt evo"
+PACKAGES = "numpy scipy llvmlite gtsam g2opy numpy-quaternion jax jaxlie torch pypose pymanopt evo"
 UNITS = {"s": {"s": 1, "ms": 1e-3, "µs": 1e-6, "ns": 1e-9}, "B": {"GB": 1e9, "MB": 1e6}}
 
 
@@ -90,14 +90,17 @@ def overview_line(title, table, rows):
     peers = ", ".join(sorted({row.peer.split()[0].rstrip(",") for row in rows}))
     if table.setting:
         peers += f" <small>({table.setting()})</small>"
-    span = ratio(rows[0]) if len(rows) == 1 else f"{ratio(rows[0])} to {ratio(rows[-1])}"
+    least = ratio(rows[0])
+    most = ratio(rows[-1])
+    span = least if least == most else f"{least} to {most}"
     losses = "; ".join(f"{row.work} ({ratio(row)})" for row in rows if row.ratio < 1 and not row.capped)
     return markdown([title, peers, span, losses])
 
 
 def setting():
     machine = f"{processor()}, {threads.count()} threads, {datetime.date.today()}"
-    return f"<small>{machine}; {platform.system()}, Python {platform.python_version()}, {versions(PACKAGES)}.</small>"
+    system = f"{platform.system()}, Python {platform.python_version()}"
+    return f"<small>{machine}; {system}, hatvee {__version__}, {versions(PACKAGES)}.</small>"
 
 
 def processor():
