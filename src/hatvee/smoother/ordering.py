@@ -21,7 +21,7 @@ from hatvee.smoother.records import (
     new_mark,
     variables_of,
 )
-from hatvee.smoother.tree import attach, delete, detach, dissolve, hand_over, is_front, record_size, sort, take
+from hatvee.smoother.tree import attach, bypass, delete, detach, dissolve, hand_over, is_front, record_size, sort, take
 
 # A new front is merged with its parent if the zeros that this fills cost fewer operations than it saves:
 ENTRY_WORK = 6  # those that passing on an entry of its Schur complement is worth,
@@ -179,14 +179,9 @@ def _put_in_bucket(g: Graph, top: _Top, v: int) -> int:
 
 @inline
 def _take_from_bucket(g: Graph, top: _Top, v: int) -> None:
-    after = g.variables.after[v]
-    before = g.variables.before[v]
-    if after:
-        g.variables.before[after] = before
-    if before:
-        g.variables.after[before] = after
-    else:
-        g.work.buckets[_key(g, top, v)] = after
+    bypass(v, g.variables.after, g.variables.before)
+    if not g.variables.before[v]:
+        g.work.buckets[_key(g, top, v)] = g.variables.after[v]
 
 
 # One elimination

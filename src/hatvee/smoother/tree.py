@@ -78,15 +78,21 @@ def attach(g: Graph, member: int, front: int) -> None:
 
 
 @inline
-def detach(g: Graph, member: int) -> None:
-    following = g.members.next[member]
-    previous = g.members.previous[member]
+def bypass(item: int, next_of: Pointer, previous_of: Pointer) -> None:
+    """Join an item's neighbours in a doubly linked list. If it was the first, the caller moves the list's head on."""
+    following = next_of[item]
+    previous = previous_of[item]
     if following:
-        g.members.previous[following] = previous
+        previous_of[following] = previous
     if previous:
-        g.members.next[previous] = following
-    else:
-        g.fronts.first[g.members.owner[member]] = following
+        next_of[previous] = following
+
+
+@inline
+def detach(g: Graph, member: int) -> None:
+    bypass(member, g.members.next, g.members.previous)
+    if not g.members.previous[member]:
+        g.fronts.first[g.members.owner[member]] = g.members.next[member]
     g.members.owner[member] = 0
 
 
@@ -188,15 +194,10 @@ def unlink_row(g: Graph, row: int) -> None:
     for slot in range(g.members.count[row]):
         short_loop()
         link = link_of(g, row, slot)
-        following = g.links.next[link]
-        previous = g.links.previous[link]
-        if following:
-            g.links.previous[following] = previous
-        if previous:
-            g.links.next[previous] = following
-        else:
+        bypass(link, g.links.next, g.links.previous)
+        if not g.links.previous[link]:
             heads = g.variables.first_prior if g.members.form[row] == PRIOR else g.variables.first_row
-            heads[variables[slot]] = following
+            heads[variables[slot]] = g.links.next[link]
     if g.members.owner[row]:
         detach(g, row)
     g.status.row_count[0] -= 1
