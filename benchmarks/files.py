@@ -1,6 +1,5 @@
 """Readers, writers and trajectory errors on public files. What is written is read back to be compared."""
 
-import json
 import re
 import sys
 import tempfile
@@ -123,8 +122,8 @@ def comparing():
         for name, (format, align, *files) in pairs.items():
             paths = [data(f"trajectories/{file}") for file in files]
             command = Call(
-                partial(output, ours, "compare", *paths, "--align", align, "--json"),
-                lambda text: round(json.loads(text)["estimates"][0]["translation"]["rmse"], 6),
+                partial(output, ours, "compare", *paths, "--align", align),
+                lambda text: float(re.search(r"metres\s+(\S+)", text)[1]),
             )
             evo_ape = Call(
                 partial(output, theirs, format, *paths, "-as" if align == "scale" else "-a", HOME=home),

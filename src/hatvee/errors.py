@@ -1,10 +1,14 @@
 """The errors that hatvee raises. Each message names the thing, its value and the rule that it broke."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
-from numpy.typing import ArrayLike
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
 
 
 class HatveeError(Exception):

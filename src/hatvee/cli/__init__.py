@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import atexit
-import gc
 import importlib
-import os
 from typing import Any
 
 import click
@@ -27,11 +24,6 @@ class _Subcommands(click.Group):
         return getattr(importlib.import_module(f"hatvee.cli.{name}"), name)
 
     def main(self, *args: Any, **options: Any) -> Any:
-        # Start-up makes many objects and no garbage, and searching them takes much of a short run.
-        gc.set_threshold(200_000)
-        atexit.register(gc.freeze)
-        # No subcommand has large work for BLAS, whose idle threads spin while NumPy loads and slow the start.
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         with forgiving_streams(), signals_as_exits():
             return super().main(*args, **options)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import re
 from typing import NamedTuple
@@ -10,9 +9,9 @@ from typing import NamedTuple
 import click
 
 from hatvee.cli import reporting
-from hatvee.cli.sources import is_graph, read_source, split_topic
+from hatvee.cli.sources import read_source, split_topic
 from hatvee.errors import InputError
-from hatvee.formats import inert, refusal
+from hatvee.formats import inert, is_graph, refusal
 from hatvee.formats.units import TIME
 from hatvee.motion.evaluation import PoseErrors, Summary, Unit, unit_name
 from hatvee.motion.trajectory import Trajectory
@@ -128,8 +127,7 @@ def compare(
                 show("Drawing")
                 _draw(plot, truth, scores, f"Against {reference}, {ALIGNMENTS[align]}")
         if as_json:
-            facts = [_facts(score, delta) for score in scores]
-            click.echo(json.dumps({"reference": reference, "align": align, "estimates": facts}))
+            click.echo(_json(reference, scores, align, delta))
         else:
             click.echo(_report(scores, align, delta))
 
@@ -189,6 +187,12 @@ def _error_facts(errors: PoseErrors) -> dict[str, object]:
 def _facts(score: Score, delta: Span) -> dict[str, object]:
     relative = score.relative and {"delta": delta.size, "unit": delta.unit, **_error_facts(score.relative)}
     return {"file": score.source, **_error_facts(score.absolute), "scale": score.scale, "relative": relative}
+
+
+def _json(reference: str, scores: list[Score], align: str, delta: Span) -> str:
+    import json
+
+    return json.dumps({"reference": reference, "align": align, "estimates": [_facts(score, delta) for score in scores]})
 
 
 def _report(scores: list[Score], align: str, delta: Span) -> str:

@@ -5,10 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 
-from hatvee import formats
-from hatvee.formats.graph_kinds import starts_a_graph
-from hatvee.formats.text import read_lines
-from hatvee.groups import SE2, SE3, Sim3
+from hatvee import formats, groups
 from hatvee.motion.files import in_space
 from hatvee.motion.times import MAX_SECONDS
 from hatvee.motion.trajectory import Trajectory
@@ -32,20 +29,9 @@ def read_source(source: str, columns: str | None, time_unit: str | None, show: C
         return Trajectory.read(
             path, topic=topic, progress=lambda done, total: show(f"{doing}: {done:,} of {total:,} messages")
         )
-    if is_graph(path):
+    if formats.is_graph(path):
         return _poses_of_graph(path)
     return Trajectory.read(path, columns=columns, time_unit=time_unit)
-
-
-def is_graph(path: str) -> bool:
-    """Whether the first line that is no comment begins with a graph's tag. A pipe can be read only once."""
-    if not os.path.isfile(path):
-        return False
-    for lines in read_lines(path):
-        for line in lines.text:
-            if record := line.partition("#")[0].strip():
-                return starts_a_graph(record)
-    return False
 
 
 def _poses_of_graph(path: str) -> Trajectory:
@@ -53,8 +39,8 @@ def _poses_of_graph(path: str) -> Trajectory:
     from hatvee.posegraph.files import read_poses  # here, so that tables and bags do not wait for the solver
 
     ids, poses = read_poses(path)
-    if isinstance(poses, SE2):
+    if isinstance(poses, groups.SE2):
         poses = in_space(poses)
-    elif isinstance(poses, Sim3):
-        poses = SE3.from_parts(poses.rotation, poses.translation)
+    elif isinstance(poses, groups.Sim3):
+        poses = groups.SE3.from_parts(poses.rotation, poses.translation)
     return Trajectory.from_frames(poses, ids.astype(float) if ids[-1] <= MAX_SECONDS else None)

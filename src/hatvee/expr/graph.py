@@ -38,7 +38,7 @@ class _Visit(NamedTuple):
 
     node: Node
     short: list[tuple[int, int]]  # each argument that has fewer leading axes than the node, and how many fewer
-    spent: list[Node]  # the values that no later node uses
+    spent: set[Node]  # the values that no later node uses
 
 
 class _StoredNode(NamedTuple):
@@ -89,15 +89,21 @@ class Graph:
 
     @lazy
     def _schedule(self) -> list[_Visit]:
-        last = {arg: node for node in self.nodes for arg in node.args} | dict.fromkeys(self.outputs)
+        needed = set(self.outputs)  # by the nodes after this one
         schedule = []
-        for node in self.nodes:
-            lead = node.ndim - len(node.tail)
-            missing = [lead - (arg.ndim - rank) for arg, rank in zip(node.args, node.ranks, strict=True)]
-            short = [(i, count) for i, count in enumerate(missing) if count]
-            spent = [arg for arg in dict.fromkeys(node.args) if last[arg] is node]
-            schedule.append(_Visit(node, short, spent))
-        return schedule
+        for node in reversed(self.nodes):
+            spent = set(node.args) - needed
+            needed |= spent
+            schedule.append(_Visit(node, _short_arguments(node), spent))
+        return schedule[::-1]
+
+
+def _short_arguments(node: Node) -> list[tuple[int, int]]:
+    lead = len(node.shape) - len(node.tail)
+    if not lead:
+        return []
+    missing = [lead - (len(arg.shape) - rank) for arg, rank in zip(node.args, node.ranks, strict=True)]
+    return [(i, count) for i, count in enumerate(missing) if count]
 
 
 def _restore(stored: list[_StoredNode], inputs: int, outputs: list[int]) -> Graph:

@@ -8,7 +8,6 @@ cannot use once they hold traced numbers. So a function that fails is run once m
 from __future__ import annotations
 
 import threading
-import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -81,8 +80,10 @@ def _explained(run: Callable[[], T]) -> T:
 
 def _namespaces(error: BaseException) -> list[dict[str, Any]]:
     """The globals of the user's modules that the error came through."""
+    from traceback import walk_tb
+
     failure = error.__cause__ or error
-    found = {id(frame.f_globals): frame.f_globals for frame, _ in traceback.walk_tb(failure.__traceback__)}
+    found = {id(frame.f_globals): frame.f_globals for frame, _ in walk_tb(failure.__traceback__)}
     return [names for names in found.values() if str(names.get("__name__")).partition(".")[0] not in _LIBRARIES]
 
 

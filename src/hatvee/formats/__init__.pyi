@@ -1,5 +1,5 @@
 from .atomic import atomic_write
-from .bag import Link, Progress, is_bag, read_bag_imu, read_bag_poses
+from .bag import Link, Progress, read_bag_imu, read_bag_poses
 from .bal import BalFile, read_bal, write_bal
 from .graph import GraphFile, Kept, Notes, Records
 from .graph_kinds import KINDS, Kind
@@ -7,6 +7,7 @@ from .graph_reader import read_graph
 from .graph_writer import write_graph
 from .imu import ImuFile, read_imu, write_imu
 from .information import to_g2o_units
+from .recognition import is_bag, is_graph
 from .text import FilePath, inert, refusal
 from .trajectory import TrajectoryFile, read_trajectory, write_trajectory
 
@@ -26,6 +27,7 @@ __all__ = [
     "atomic_write",
     "inert",
     "is_bag",
+    "is_graph",
     "read_bag_imu",
     "read_bag_poses",
     "read_bal",

@@ -6,11 +6,14 @@ Times are the stamps in the messages' headers, not the times at which the messag
 from __future__ import annotations
 
 import os
+import shutil
+import tempfile
 from array import array
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from operator import attrgetter
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -28,7 +31,6 @@ if TYPE_CHECKING:
 Message = Any  # rosbags makes a class for each type that a bag defines
 Progress = Callable[[int, int], None]  # takes the numbers of messages that are read, and that are to be read
 
-ENDINGS = ".bag", ".mcap", ".db3"
 MESSAGES_PER_REPORT = 2000
 MAX_LISTED = 30  # topics in a message
 
@@ -62,11 +64,6 @@ class Link(NamedTuple):
     poses: TrajectoryFile
     is_static: bool = False  # then its last pose holds at all times
     is_inverted: bool = False  # the step goes from a child up to its parent
-
-
-def is_bag(path: FilePath) -> bool:
-    """Whether the name is that of a bag, or of the folder of a ROS 2 bag."""
-    return split_ending(path)[0].endswith(ENDINGS) or os.path.isfile(os.path.join(path, "metadata.yaml"))
 
 
 def read_bag_poses(path: FilePath, topic: str | None = None, progress: Progress | None = None) -> list[Link]:
@@ -150,11 +147,6 @@ class _Bag(NamedTuple):
 
 @contextmanager
 def _open_bag(path: FilePath, progress: Progress | None) -> Iterator[_Bag]:
-    # Every read of a table asks `is_bag`, and should not wait for these.
-    import shutil
-    import tempfile
-    from pathlib import Path
-
     try:
         from rosbags.highlevel import AnyReader
         from rosbags.typesys import Stores, get_typestore

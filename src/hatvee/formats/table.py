@@ -68,7 +68,7 @@ class Table(NamedTuple):
 
     def vectors(self, names: Sequence[str], unit: str | None = None) -> np.ndarray:
         """Columns side by side, in SI units. `unit` overrides what is stated, and a missing column is zero."""
-        vectors = np.zeros((len(self.lines), len(names)))
+        vectors = np.zeros((len(self.lines), len(names)), order="F")  # so that work on them runs along the rows
         for axis, name in enumerate(names):
             if name in self.columns:
                 vectors[:, axis] = self.raw(name)

@@ -196,14 +196,15 @@ def reading(path: FilePath) -> Iterator[None]:
         raise refusal(path, None, f"cannot be read: {inert(cause, 300)}") from error
 
 
-def read_lines(path: FilePath) -> Iterator[Lines]:
-    """Yield a file in blocks of whole lines, so that its text is never all in memory."""
+def read_lines(path: FilePath, size: int | None = None) -> Iterator[Lines]:
+    """Yield a file in blocks of whole lines, of about `size` characters, so that its text is never all in memory."""
     path = os.fspath(path)
+    size = size or BLOCK
     first = 1
     with reading(path), io.TextIOWrapper(open_bytes(path), "utf-8-sig", "surrogateescape") as file:
         is_full = True
-        while is_full and (block := file.read(BLOCK)):
-            is_full = len(block) == BLOCK
+        while is_full and (block := file.read(size)):
+            is_full = len(block) == size
             if is_full:
                 block += file.readline(MAX_LINE + 1)
             text = block.removesuffix("\n").split("\n")

@@ -136,7 +136,7 @@ def _rotations(table: Table) -> np.ndarray | None:
 
 def _check_matrices(R: np.ndarray, table: Table, hint: str) -> None:
     with np.errstate(all="ignore"):
-        errors = abs(R @ R.swapaxes(1, 2) - np.eye(3)).max(axis=(1, 2))
+        errors = abs(np.einsum("nik,njk->nij", R, R) - np.eye(3)).max(axis=(1, 2))
         determinants = np.einsum("ij,ij->i", np.cross(R[:, 0], R[:, 1]), R[:, 2])
     if not every(is_rotation := (errors <= TOLERANCE) & (determinants > 0)):
         row = is_rotation.argmin()

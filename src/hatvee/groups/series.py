@@ -6,9 +6,8 @@ Most are Stumpff's functions, c_k(θ²) = Σ (-θ²)ⁿ / (2n + k)!.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 from functools import cache
-from math import comb, factorial
+from math import comb, factorial, fsum
 
 import numpy as np
 
@@ -112,11 +111,11 @@ def cot_term_slope(x: Array, c: Array) -> Array:
 
 @cache
 def _cot_series() -> tuple[float, ...]:
-    """|B₂ₙ₊₂| / (2n + 2)!, with the Bernoulli numbers"""
-    B = [Fraction(1)]
-    for m in range(1, 2 * _TERMS + 5):
-        B.append(-sum((comb(m + 1, k) * B[k] for k in range(m)), Fraction()) / (m + 1))
-    return tuple(float(abs(B[m]) / factorial(m)) for m in range(2, len(B), 2))
+    """|B₂ₙ| / (2n)! for n from 1, with the Bernoulli numbers. Each follows from those before, with no cancellation."""
+    c = [1 / 12]
+    for n in range(2, _TERMS + 3):
+        c.append(fsum(a * b for a, b in zip(c, reversed(c), strict=True)) / (2 * n + 1))
+    return tuple(c)
 
 
 def angle_over_sine(sine_squared: Array, cosine: Array) -> Array:

@@ -67,6 +67,11 @@ class SO3(UnitVector, Rotation):
         x, y, z = tau
         return [[0, -z, y], [z, 0, -x], [-y, x, 0]]
 
+    @classmethod
+    def _vee(cls, matrix: Array) -> Array:
+        skew = (matrix - matrix.T) / 2
+        return [skew[2, 1], skew[0, 2], skew[1, 0]]
+
     def _matrix(self) -> Array:
         """R = I + 2w v^ + 2 v^²"""
         v, w = self._split()

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from hatvee import groups
 from hatvee.errors import InputError
-from hatvee.groups import SE, Group
+from hatvee.groups import Group
 from hatvee.groups.access import linear_group
 from hatvee.groups.affine import Rigid
 from hatvee.groups.rn import Translation
@@ -82,7 +83,7 @@ def _best_rotation(H: np.ndarray, rotations: tuple[Rotation, Rotation] | None) -
 
 def _pose_group(poses: Group) -> type[Rigid]:
     """The group of the rigid motions that move these poses or positions."""
-    return type(poses) if isinstance(poses, Rigid) else SE(poses.param_size)
+    return type(poses) if isinstance(poses, Rigid) else groups.SE(poses.param_size)
 
 
 def _in_group_of(poses: Group, R: Rotation, t: np.ndarray | None, scale: float) -> Alignment:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, lru_cache
 from itertools import pairwise
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
 
@@ -18,11 +18,10 @@ from hatvee.expr import number
 from hatvee.groups import Group, Manifold, Side
 from hatvee.groups.access import formula_on, formulas_of, raw_params
 from hatvee.groups.manifold import Array, M, array, is_right
+from hatvee.motion.elements import G, group_of
 from hatvee.motion.scan import Scan
 from hatvee.motion.times import seconds
 from hatvee.runtime import Formula, as_array, finite_only, libraries, namespace
-
-G = TypeVar("G", bound=Group)
 
 
 def interpolate(X: M, Y: M, t: Scalar) -> M:
@@ -166,20 +165,3 @@ def _stepper(slope: Formula, group: type[Group], side: Side) -> Formula:
 def _like(size: int) -> Formula:
     """An array in the library, in the dtype and on the device of another, as any formula would make it."""
     return Formula(lambda value, other: value, (size,), (size,), name="integrate_ode")
-
-
-def batch_of(X: G | Sequence[G], name: str) -> G:
-    """Elements of a group, which may come as a list."""
-    if isinstance(X, Sequence) and len(X):
-        return cast(G, group_of(X[0], f"{name}[0]").stack(X))
-    group_of(X, name)
-    return cast(G, X)
-
-
-def group_of(X: Any, name: str) -> type[Group]:
-    if not isinstance(X, Group):
-        raise InputError(
-            f"{name} has the type {type(X).__name__}; it must be elements of a group, "
-            "such as SE3.from_matrix(M) or hv.Rn(3).exp(vectors)"
-        )
-    return type(X)

@@ -21,7 +21,7 @@ from hatvee.expr import Traced, constant
 from hatvee.groups import Group, Side
 from hatvee.groups.manifold import Array, is_right, whole_number
 from hatvee.lazy import lazy
-from hatvee.motion.integration import G, batch_of
+from hatvee.motion.elements import G, batch_of
 from hatvee.motion.times import lookup, number, require_inside
 from hatvee.motion.trajectory import Trajectory
 from hatvee.runtime import Formula, as_array

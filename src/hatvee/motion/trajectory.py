@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn
 import numpy as np
 
 from hatvee import formats, storage
-from hatvee.calculus import Scalar
 from hatvee.errors import InputError
 from hatvee.expr import Traced
 from hatvee.formats.stamps import MAX_NANOSECONDS
@@ -20,13 +19,15 @@ from hatvee.groups.rotation import Rotation
 from hatvee.lazy import lazy
 from hatvee.motion import evaluation, files
 from hatvee.motion.alignment import best_fit, by_first_pose
+from hatvee.motion.elements import G, batch_of
 from hatvee.motion.evaluation import Alignment, PoseErrors, Unit
-from hatvee.motion.integration import G, batch_of
 from hatvee.motion.times import floats, in_order, lookup, number, require_inside, seconds, to_seconds, to_stamps
 from hatvee.runtime import Formula, as_array
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from hatvee.calculus import Scalar
 
 
 class Trajectory(Generic[G]):

@@ -119,6 +119,21 @@ class Arrays:
         ]
 
 
+class Columns(Arrays):
+    """NumPy's operations on a long batch of small elements, which lies along the fastest axis in memory.
+
+    They keep that layout, so NumPy's inner loops run over the batch, and not over the few numbers of one element.
+    """
+
+    def pick(self, value: np.ndarray, index: np.ndarray) -> np.ndarray:
+        return value[..., index]
+
+    def _operation(self, node: Node) -> Callable[..., Any]:
+        if node.op == "matmul":
+            return partial(np.einsum, "...ij,...jk->...ik")
+        return super()._operation(node)
+
+
 def _lead(value: Any, rank: int) -> tuple[int, ...]:
     return tuple(value.shape[: value.ndim - rank])
 

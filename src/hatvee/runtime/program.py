@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from hatvee import memory
 from hatvee.expr import Shape, broadcast
 from hatvee.expr.graph import Graph
 from hatvee.expr.nodes import Node
 from hatvee.expr.scalars import Line
 from hatvee.lazy import lazy
-from hatvee.runtime.arrays import Arrays
+from hatvee.runtime.arrays import Arrays, Columns
 from hatvee.runtime.cutting import cut
 from hatvee.runtime.fusing import fused
 from hatvee.runtime.rolling import rolled
@@ -37,6 +38,7 @@ def uncompiled() -> Iterator[None]:
 
     It is for a short process that calls each formula once or twice. Loading LLVM would take longer than its work.
     """
+    memory.keep_freed_pages()
     token = _may_compile.set(False)
     try:
         yield
@@ -92,8 +94,9 @@ class Program:
 
     def _run_uncompiled(self, arrays: Sequence[np.ndarray], batch: Shape, dtype: np.dtype) -> list[np.ndarray] | None:
         results = [np.empty(batch + y.shape, dtype) for y in self.graph.outputs]
+        columns = [array.copy(order="F") for array in arrays]
         with np.errstate(all="ignore"):
-            for result, value in zip(results, self.graph.walk(arrays, self._arrays[dtype].apply), strict=True):
+            for result, value in zip(results, self.graph.walk(columns, Columns(np, dtype).apply), strict=True):
                 result[...] = value
         return None if self.checked and results.pop().any() else results
 
