@@ -62,8 +62,9 @@ class Affine(Group, Generic[L]):
         return self._build(L.between(M), [L.inverse().apply(u - t) for t, u in zip(ts, us, strict=True)])
 
     def _apply(self, point: Array) -> Array:
+        """By the matrix, which a Jacobian needs anyway, and which is often the same for many points."""
         L, ts = self._parts()
-        return L.apply(point) + ts[0]
+        return L.as_matrix() @ point + ts[0]
 
     @classmethod
     def _exp(cls, tau: Array) -> Self:

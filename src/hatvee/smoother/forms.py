@@ -120,6 +120,8 @@ def rows_of(bound: BoundTerm) -> tuple[Form, np.ndarray]:
 
 def full_root(root: np.ndarray, m: int) -> np.ndarray:
     """A noise's root as the form takes it."""
+    if not root.shape[-1]:
+        root = np.ones(m)
     if root.shape[-1] > m or m > TRIANGULAR:
         return root
     triangle = np.zeros((*root.shape[:-1], m * (m + 1) // 2))

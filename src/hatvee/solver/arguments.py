@@ -46,7 +46,7 @@ def chosen_coordinates(variable: Variable, coordinates: ArrayLike | slice | None
 
 
 def check_limits(max_iterations: object, tolerance: object) -> None:
-    if not isinstance(max_iterations, Integral) or int(max_iterations) < 0:
+    if not isinstance(max_iterations, (int, Integral)) or int(max_iterations) < 0:
         raise InputError(f"max_iterations is {max_iterations!r}; it must be a whole number from 0")
     if not (tolerance is None or (isinstance(tolerance, Real) and 0 <= float(tolerance) < 1)):
         raise InputError(f"the tolerance is {tolerance!r}; it must be at least 0 and less than 1")

@@ -1,6 +1,7 @@
 """Noise as the root R of the information, W = RᵀR, so that the cost eᵀWe is ‖Re‖².
 
 A root is a vector, for all rows or for each. It holds the diagonal of R, or else its upper triangle by rows.
+Where no noise is given it is empty, so that no formula multiplies by 1.
 """
 
 from __future__ import annotations
@@ -25,6 +26,8 @@ from hatvee.weights import NEGLIGIBLE, is_symmetric
 
 def whiten(root: Array, x: Array) -> Array:
     """R x, for a residual (m,) or a Jacobian (m, D)."""
+    if not len(root):
+        return x
     if len(root) > len(x):
         return as_matrix(root, len(x)) @ x
     return root * x if x.ndim == 1 else root[:, None] * x
@@ -32,6 +35,8 @@ def whiten(root: Array, x: Array) -> Array:
 
 def as_matrix(root: Array, m: int) -> Array:
     """R itself, (..., m, m)."""
+    if not root.shape[-1]:
+        return np.eye(m)
     if root.shape[-1] == m:
         return root[..., None] * np.eye(m)
     index = np.zeros((m, m), int)
@@ -47,7 +52,7 @@ def noise_root(term: str, batch: Shape, m: int, tensors: bool = False, **options
     """The root for `sigma`, `covariance` or `information`. With `tensors`, that of a tensor is one."""
     given = {name: value for name, value in options.items() if value is not None}
     if not given:
-        return np.ones(m)
+        return np.empty(0)
     if len(given) > 1:
         raise InputError(f"the term {term!r} got {' and '.join(given)}; give only one of them")
     name, value = given.popitem()

@@ -162,7 +162,7 @@ class Problem:
         >>> solution[pose].translation.round(3), float(solution.multipliers(floor).round(3))
         (array([1. , 2. , 0.5]), 7.0)
         """
-        bound = bind_named(function, args, name, loss=None, tensors=True)
+        bound = bind_named(function, args, name, loss=None, sigma=1.0, tensors=True)
         limits = read_limits(bound.term, equal, lower, upper)
         self._built = None
         self._constraints.add(self._tensors.set_aside(bound), limits)

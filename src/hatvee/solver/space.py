@@ -27,6 +27,7 @@ class _Moving(NamedTuple):
     """The variables of one manifold that are not wholly fixed."""
 
     places: np.ndarray
+    blocks: slice
     tangents: slice  # of a step
 
 
@@ -52,25 +53,26 @@ class Space:
         self._moving: dict[type[Manifold], _Moving] = {}
         self._retractions = retractions
 
-        sizes = [np.zeros(0, np.int64)]
-        masks = [np.zeros(0, bool)]
         block = offset = 0
         for M, mask in fixed.items():
             moving = np.arange(len(mask))
-            self.blocks[M] = block + moving
+            self.blocks[M] = block + moving if block else moving
             if np.count_nonzero(mask):
                 fixed_counts = np.bincount(np.flatnonzero(mask) // M.dof, minlength=len(mask))  # quicker than a sum
                 moving = np.flatnonzero(fixed_counts < M.dof)
                 self.blocks[M] = np.full(len(mask), -1)
                 self.blocks[M][moving] = block + np.arange(len(moving))
-                mask = mask.take(moving, axis=0)
-            self._moving[M] = _Moving(moving, slice(offset, offset + M.dof * len(moving)))
-            sizes.append(np.full(len(moving), M.dof))
-            masks.append(mask.ravel())
+            self._moving[M] = _Moving(
+                moving, slice(block, block + len(moving)), slice(offset, offset + M.dof * len(moving))
+            )
             block += len(moving)
             offset += M.dof * len(moving)
-        self.sizes = np.concatenate(sizes)  # of the blocks
-        self.fixed = np.concatenate(masks)  # the coordinates of a step that stay zero
+
+        self.sizes = np.empty(block, np.int64)  # of the blocks
+        self.fixed = np.empty(offset, bool)  # the coordinates of a step that stay zero
+        for M, (places, blocks, tangents) in self._moving.items():
+            self.sizes[blocks] = M.dof
+            self.fixed[tangents] = (fixed[M] if self.all_move(M) else fixed[M].take(places, axis=0)).ravel()
 
     def restricted(self, places: Mapping[type[Manifold], np.ndarray]) -> Space:
         """The space of only these variables. No handle names them there."""
@@ -124,7 +126,7 @@ class Space:
     @lazy
     def _fixed_masks(self) -> dict[type[Manifold], np.ndarray]:
         masks = {}
-        for M, (places, tangents) in self._moving.items():
+        for M, (places, _, tangents) in self._moving.items():
             masks[M] = np.ones((len(self.blocks[M]), M.dof), bool)
             masks[M][places] = self.fixed[tangents].reshape(-1, M.dof)
         return masks
@@ -156,7 +158,7 @@ class Space:
     def plus(self, values: Values, step: np.ndarray) -> Values:
         """X ⊕ δ for every block, cut off at the bounds."""
         moved = dict(values)
-        for M, (places, tangents) in self._moving.items():
+        for M, (places, _, tangents) in self._moving.items():
             if not len(places):
                 continue
             delta = step[tangents].reshape(-1, M.dof)
@@ -191,7 +193,7 @@ class Space:
         """The bounds of a step from these values."""
         room = Box.unlimited(self.fixed.shape)
         for M, box in self.boxes.items():
-            places, tangents = self._moving[M]
+            places, _, tangents = self._moving[M]
             room.lower[tangents] = (box.lower - values[M])[places].ravel()
             room.upper[tangents] = (box.upper - values[M])[places].ravel()
         return room
@@ -199,7 +201,7 @@ class Space:
     def magnitudes(self, values: Values) -> np.ndarray:
         """For each coordinate of a step, the size of the numbers that it is added to."""
         result = np.empty(len(self.fixed))
-        for M, (places, tangents) in self._moving.items():
+        for M, (places, _, tangents) in self._moving.items():
             result[tangents] = magnitudes_of(M, values[M].take(places, axis=0)).ravel()
         return result
 

@@ -29,7 +29,7 @@ class Column:
 
     def __init__(self, item_shape: Shape):
         self._item_shape = item_shape
-        self._array = np.empty((0, *item_shape))
+        self._array: np.ndarray  # from the first `put`
 
     def put(self, rows: slice, items: np.ndarray) -> None:
         """Fill the rows that come next, with one item for all or one for each. The first array is not copied."""

@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 import numpy as np
 
 from hatvee import storage, threads
-from hatvee.errors import InputError, first_index, place
+from hatvee.errors import InputError, every, first_index, place
 from hatvee.expr import Shape, broadcast
 from hatvee.groups import Array, Manifold, Rn
 from hatvee.groups.manifold import Description, describe, described
@@ -280,7 +280,8 @@ def read_value(value: Manifold | Array, name: str, scalar: bool, tensors: bool =
         if not plain:
             params = params[..., None]
         kind = Kind(Rn(params.shape[-1]), plain)
-    if not namespace(params).isfinite(params).all():
+    finite = namespace(params).isfinite(params)
+    if not (every(finite) if type(params) is np.ndarray else finite.all()):
         params = to_numpy(params)
         index = first_index(~np.isfinite(params))[:-1]
         raise InputError(f"the variable {name!r} starts at {params[index]}{place(index)}; it must be finite")

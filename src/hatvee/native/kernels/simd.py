@@ -105,6 +105,22 @@ def scaled_copy(code: ir.Function, count: Size, factor: ir.Operand, source: ir.A
 
 
 @operation
+def lanes_equal(code: ir.Function, numbers: ir.Address, value: ir.Operand) -> ir.Value:
+    """An integer whose bit k tells whether `numbers[k] == value`, for one vector."""
+    simd = Vectors(code)
+    bits = code.cast("bitcast", simd.load(numbers, LANES).equals(simd.splat(value)), f"i{LANES}")
+    return code.cast("zext", bits, ir.INT)
+
+
+@operation
+def sum_of_lanes(code: ir.Function, numbers: ir.Address, lanes: ir.Value) -> ir.Value:
+    """The sum of those `numbers[k]` of one vector for which bit k of `lanes` is set."""
+    simd = Vectors(code)
+    chosen = (code.splat(lanes, LANES) & code.integers([1 << k for k in range(LANES)], ir.INT)).differs(0)
+    return simd.total(code.select(chosen, simd.load(numbers, LANES), simd.splat(0.0)))
+
+
+@operation
 def dot(code: ir.Function, count: Size, x: ir.Address, y: ir.Address) -> ir.Value:
     """`x[:count] @ y[:count]`."""
     if isinstance(count, int):

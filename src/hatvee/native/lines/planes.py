@@ -4,12 +4,13 @@ Memory is a sequence of *planes*. A plane is one vector of doubles, and holds th
 A kernel calls these functions by their addresses:
 
     @update(i64 count, ptr state, ptr rows)
-    @gather(i64 count, ptr numbers, ptr counts, ptr table, ptr rows)
+    @gather(i64 count, ptr numbers, ptr table, ptr rows)
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -45,54 +46,78 @@ class Column(NamedTuple):
     indirect: bool
 
 
-def compile_update(line: Line, inputs: Sequence[int], output: int, row_size: int = 0) -> Code:
+class RowCode(NamedTuple):
+    """The functions for a line that runs on rows. Each row takes so many `planes`."""
+
+    gather: Code
+    update: Code
+    planes: int
+
+
+def compile_update(line: Line, inputs: Sequence[int], output: int, row_planes: int | None = None) -> Code:
     """The line, whose `inputs` and one `output` begin at these planes of the state.
 
-    With a `row_size`, the line has one more input, a row of so many planes. It then runs for `count` rows in turn.
+    With `row_planes`, the line has one more input, a row, and rows begin so many planes apart. It then runs for `count`
+    rows in turn.
     """
-    code = _Update(line, inputs, output, row_size)
-    if row_size:
-        code.compute_ahead()
-        code.loop_over_rows()
-    else:
+    code = _Update(line, inputs, output)
+    if row_planes is None:
         code.store_output()
-    code.finish(0)
+    else:
+        code.loop_over_rows(row_planes)
     return _load(code)
 
 
-def compile_gather(columns: Sequence[Column]) -> Code:
-    """A function that copies `count` rows of the columns into planes, side by side, for each lane.
+def compile_rows(line: Line, inputs: Sequence[int], output: int, columns: Sequence[Column]) -> RowCode:
+    """As `compile_update`, for rows that consist of these columns, and with the function that gathers them.
 
-    Row i of a lane is row `numbers[i * LANES + lane]` of the columns. It ends with one more plane, which is 1 if i is
-    below that lane's entry of `counts`, and else 0. The `table` holds each column's address and stride in bytes, and
-    after those of an indirect column, the address and stride of its indices.
+    That copies `count` rows into planes, side by side. Row i of a lane is row `numbers[i * LANES + lane]` of the
+    columns. The `table` holds each column's address and stride in bytes, and after those of an indirect column, the
+    address and stride of its indices. What depends on the row alone is computed then too, and kept behind the row.
     """
-    code = LaneFunction("gather", [ir.INT, *[ir.POINTER] * 4], ATTRIBUTES, _FLOAT64, LANES)
-    count, numbers, counts, table, planes = code.arguments
-    entries = iter(range(4 * len(columns)))
+    update = _Update(line, inputs, output)
+    size = sum(column.size for column in columns)
+    derived = dict(enumerate(update.row_values(), size))
+    planes = size + len(derived)
+    update.loop_over_rows(planes, derived)
+    gather = _Gather(line)
+    gather.loop_over_rows(columns, planes, derived)
+    return RowCode(_load(gather), _load(update), planes)
 
-    def read_table() -> tuple[ir.Value, ir.Value]:
-        address = code.load(ir.POINTER, code.offset(table, next(entries), ir.INT))
-        return address, code.load(ir.INT, code.offset(table, next(entries), ir.INT))
 
-    arrays = [(read_table(), read_table() if column.indirect else None) for column in columns]
-    own_counts = code.load(ir.vector(LANES, ir.INT), counts)
-    next_rows = code.load(ir.INT, numbers) + count * LANES  # in a plain batch, the next lanes' rows follow these
-    with code.counting(count) as i:
-        rows = [code.load(ir.INT, code.offset(numbers, i * LANES + lane, ir.INT)) for lane in range(LANES)]
-        target = code.offset(planes, i * (sum(column.size for column in columns) + 1), code.vector)
-        for column, ((address, stride), indices) in zip(columns, arrays, strict=True):
-            items = [code.load(ir.INT, code.offset(indices[0], row * indices[1])) for row in rows] if indices else rows
-            starts = [code.offset(address, item * stride) for item in items]
-            if not indices:
-                ahead = code.offset(address, (next_rows + i * LANES) * stride)
-                for byte in range(0, LANES * column.size * _FLOAT64.itemsize, CACHE_LINE):
-                    code.prefetch(code.offset(ahead, byte))
-            _transpose(code, starts, column.size, target)
-            target = code.offset(target, column.size, code.vector)
-        code.store(code.where(code.splat(i, LANES) < own_counts, 1.0, 0.0), target)
-    code.finish(0)
-    return _load(code)
+class _Gather(LineFunction):
+    def __init__(self, line: Line):
+        super().__init__("gather", [ir.INT, *[ir.POINTER] * 3], line, _FLOAT64, LANES)
+        self._row = self.arguments[3]
+
+    def load_input(self, number: int, position: int) -> ir.Value:
+        return self.load(self.vector, self.offset(self._row, position, self.vector))
+
+    def loop_over_rows(self, columns: Sequence[Column], row_planes: int, derived: Mapping[int, Scalar]) -> None:
+        count, numbers, table, planes = self.arguments
+        entries = iter(range(4 * len(columns)))
+
+        def read_table() -> tuple[ir.Value, ir.Value]:
+            address = self.load(ir.POINTER, self.offset(table, next(entries), ir.INT))
+            return address, self.load(ir.INT, self.offset(table, next(entries), ir.INT))
+
+        arrays = [(read_table(), read_table() if column.indirect else None) for column in columns]
+        next_rows = self.load(ir.INT, numbers) + count * LANES  # in a plain batch, the next lanes' rows follow these
+        with self.counting(count) as i:
+            rows = [self.load(ir.INT, self.offset(numbers, i * LANES + lane, ir.INT)) for lane in range(LANES)]
+            target = self._row = self.offset(planes, i * row_planes, self.vector)
+            for column, ((address, stride), indices) in zip(columns, arrays, strict=True):
+                items = rows
+                if indices:
+                    items = [self.load(ir.INT, self.offset(indices[0], row * indices[1])) for row in rows]
+                else:
+                    ahead = self.offset(address, (next_rows + i * LANES) * stride)
+                    for byte in range(0, LANES * column.size * _FLOAT64.itemsize, CACHE_LINE):
+                        self.prefetch(self.offset(ahead, byte))
+                _transpose(self, [self.offset(address, item * stride) for item in items], column.size, target)
+                target = self.offset(target, column.size, self.vector)
+            for plane, value in derived.items():
+                self.store(self.compute(value), self.offset(self._row, plane, self.vector))
 
 
 def _transpose(code: LaneFunction, items: list[ir.Value], size: int, target: ir.Value) -> None:
@@ -107,10 +132,9 @@ def _transpose(code: LaneFunction, items: list[ir.Value], size: int, target: ir.
 
 
 class _Update(LineFunction):
-    def __init__(self, line: Line, inputs: Sequence[int], output: int, row_size: int):
+    def __init__(self, line: Line, inputs: Sequence[int], output: int):
         super().__init__("update", [ir.INT, ir.POINTER, ir.POINTER], line, _FLOAT64, LANES)
         self._row = self.arguments[2]
-        self._row_size = row_size
         self._state = self.arguments[1]
         self._inputs = inputs
         self._results = dict(enumerate(line.outputs[0], output))  # by plane
@@ -122,7 +146,19 @@ class _Update(LineFunction):
             return self.load(self.vector, self.offset(self._row, position, self.vector))
         return self.load(self.vector, self._plane(self._inputs[number] + position))
 
-    def compute_ahead(self) -> None:
+    def row_values(self) -> list[Scalar]:
+        """What the line needs of its work on the row alone, if it takes much longer to compute than to load."""
+        work = [value for value in ordered(self._results.values(), set(), self.needs) if isinstance(value, Scalar)]
+        of_state = set(self._read.values())
+        for value in work:
+            if not of_state.isdisjoint(self.needs(value)):
+                of_state.add(value)
+        of_row = [value for value in work if value.args and value not in of_state]
+        needed = {arg for value in of_state for arg in self.needs(value)}
+        kept = [value for value in of_row if value in needed and value.op not in CONDITIONS]
+        return kept if len(of_row) > 2 * len(kept) else []
+
+    def _compute_ahead(self) -> None:
         """Compute what is the same for all rows. Plain inputs wait, so that they take no registers."""
         same: set[Scalar | float] = {value for plane, value in self._read.items() if plane not in self._results}
         for value in ordered(self._results.values(), set(), self.needs):
@@ -132,18 +168,23 @@ class _Update(LineFunction):
                 same.add(value)
                 self.compute(value)
 
-    def loop_over_rows(self) -> None:
+    def loop_over_rows(self, row_planes: int, derived: Mapping[int, Scalar] = MappingProxyType({})) -> None:
         """A row that waits for a slow operation fills the processor's window, so that the next row cannot start.
 
         So the work up to those operations is done first for a run of rows, in a loop that is short enough to overlap.
+        The `derived` values are loaded from these planes of the row.
         """
         count, _, rows = self.arguments
+        self._compute_ahead()
+        self._seen.update(derived.values())
         early = self._early_values()
         kept = self.allocate(self.vector, _RUN * len(early))
 
         def enter(row: ir.Value, turn: ir.Value) -> list[ir.Value]:
             """Go to a row, and give the places of its early values."""
-            self._row = self.offset(rows, row * self._row_size, self.vector)
+            self._row = self.offset(rows, row * row_planes, self.vector)
+            for plane, value in derived.items():
+                self.assume(value, self.load(self.vector, self.offset(self._row, plane, self.vector)))
             return [self.offset(kept, turn * len(early) + k, self.vector) for k in range(len(early))]
 
         with self.counting(count, _RUN) as first:
@@ -175,7 +216,8 @@ class _Update(LineFunction):
             new = self.compute(result)
             if old is not None:
                 self.compute(old)  # a later result may need it
-            self.store(new, self._plane(plane))
+            # As a plain store, a `where` of the old value would become a masked one, which is slow on some processors.
+            self.do(f"store volatile {new}, {self._plane(plane)}, align 1")
 
     def _plane(self, plane: int) -> ir.Value:
         return self.offset(self._state, plane, self.vector)
@@ -184,6 +226,7 @@ class _Update(LineFunction):
 def _load(function: ir.Function) -> Code:
     from hatvee.native import machine
 
+    function.finish(0)
     source = ir.module([function])
     library = machine.load(machine.Module(source, lambda: source, [function.name]))
     return Code(library.addresses[function.name], library)

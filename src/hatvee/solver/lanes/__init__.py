@@ -4,6 +4,7 @@
 |---|---|
 | `families.py` | which parts fit the lanes, and which of them can share code |
 | `state.py` | all that is known of one part, as one flat vector |
+| `records.py` | how that vector comes from the ledger, and goes back |
 | `sums.py` | what one row adds to the cost, the gradient and H |
 | `iteration.py`, `factor.py` | how a trial is judged, and the next one proposed |
 | `faces.py` | how a step is fitted into bounds |

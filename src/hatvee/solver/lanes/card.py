@@ -134,11 +134,9 @@ class CardDriver(Driver):
         items += rows.data
         if rows.loss:
             items.append(self._upload(rows.loss.captured))
-        items.append(self._upload(np.ones(())))  # no row is padding
-        shapes = [*bundle.sums.shapes, ()]
         columns = [
             item.expand(rows.count, *shape).reshape(rows.count, math.prod(shape))
-            for item, shape in zip(items, shapes, strict=True)
+            for item, shape in zip(items, bundle.sums.shapes, strict=True)
         ]
         table = torch.cat(columns, 1)
         if bundle.members.order is not None:

@@ -10,24 +10,25 @@ from typing import NamedTuple
 import numpy as np
 
 from hatvee import threads
+from hatvee.expr.scalars import Line
 from hatvee.groups import Array
 from hatvee.lazy import lazy
 from hatvee.native import abi
 from hatvee.native.kernels import Flat
 from hatvee.native.kernels.simd import LANES
-from hatvee.native.lines.planes import Code, Column, compile_gather, compile_update
+from hatvee.native.lines.planes import Code, Column, compile_rows, compile_update
 from hatvee.runtime import Formula
 from hatvee.runtime.program import contiguous
 from hatvee.runtime.unrolling import straight_line
 from hatvee.solver.lanes import iteration
 from hatvee.solver.lanes.families import MOST_NUMBERS, Bundle, Family
-from hatvee.solver.lanes.kernel import CHUNK, ITERATIONS, ONLY_SUMS, Bundles, Entry, Job, Method, run_parts
+from hatvee.solver.lanes.kernel import CHUNK, COUNTS, ONLY_SUMS, Bundles, Entry, Job, Method, Span, run_parts
+from hatvee.solver.lanes.records import ITERATIONS
 from hatvee.solver.lanes.state import Layout, State
 from hatvee.solver.lanes.sums import RowSums
 from hatvee.solver.space import Values
 
 THREAD_WORK = 2**13  # rows that repay waking a thread
-PIECES = 4  # for each thread, so that one that starts late or meets hard parts takes fewer
 LONGEST_CALL = 2**20  # rows, so that Ctrl-C is soon noticed
 
 
@@ -49,7 +50,7 @@ class Driver:
         self._arrays: list[np.ndarray] = []  # whose addresses are in the tables
         self._tables = [self._table(bundle, values) for bundle in family.bundles]
         self._codes = [_code_of(bundle) for bundle in family.bundles]
-        self._longest = [min(bundle.members.most, MOST_NUMBERS // bundle.sums.row_size) for bundle in family.bundles]
+        self._longest = [min(bundle.members.most, MOST_NUMBERS // bundle.sums.row_memory) for bundle in family.bundles]
         self._rows: dict[bool, Flat] = {}
 
     def advance(self, parts: np.ndarray, records: np.ndarray, smooth: bool, iterations: range) -> np.ndarray:
@@ -78,23 +79,23 @@ class Driver:
         if smooth not in self._rows:
             self._rows[smooth] = Flat(self._describe_rows(smooth))
         method = _method_of(layout, smooth)
-        job = Job(parts, len(parts), records, len(records), self._tolerance, first, limit, reached)
-        planes = (
-            layout.width + 2 + sum(code.sums.row_size * n for code, n in zip(self._codes, self._longest, strict=True))
+        chunks = math.ceil(len(parts) / CHUNK)
+        job = Job(
+            parts, len(parts), records, len(records), self._tolerance, first, limit, reached, np.zeros(chunks, np.int8)
         )
+        planes = 2 * layout.width + sum(code.planes * n for code, n in zip(self._codes, self._longest, strict=True))
+
+        def arguments(begin: int, end: int) -> tuple[object, ...]:
+            """Those of one thread, with its own memory."""
+            memory = np.empty((planes + 1) * LANES)
+            integers = np.empty(len(self._codes) * COUNTS + (1 + max(self._longest)) * LANES, np.int64)
+            return method.flat, self._rows[smooth], job, begin, end, memory, integers
 
         rows_of_part = sum(self._longest) + 1
-        workers = threads.count(most=len(parts) * rows_of_part // THREAD_WORK)
-        pieces = max(1 if workers == 1 else PIECES * workers, len(parts) * rows_of_part // LONGEST_CALL)
-        piece = CHUNK * max(math.ceil(len(parts) / (CHUNK * pieces)), 1)
-
-        def run_piece(begin: int) -> None:
-            end = min(begin + piece, len(parts))
-            memory = np.empty(planes * LANES)
-            integers = np.empty((max(self._longest) + 2) * LANES + len(self._codes), np.int64)
-            run_parts(method.flat, self._rows[smooth], job, begin, end, memory, integers)
-
-        threads.each(run_piece, range(0, len(parts), piece), workers)
+        workers = threads.count(most=min(len(parts) * rows_of_part // THREAD_WORK, chunks))
+        at_once = workers * math.ceil(LONGEST_CALL / (CHUNK * rows_of_part))
+        for begin in range(0, chunks, at_once):
+            run_parts.side_by_side([arguments(begin, min(begin + at_once, chunks)) for _ in range(workers)])
 
     def _table(self, bundle: Bundle, values: Values) -> list[int]:
         """The addresses and strides that `gather` takes."""
@@ -119,21 +120,25 @@ class Driver:
     def _describe_rows(self, smooth: bool) -> Bundles:
         entries: list[int] = []
         tables: list[int] = []
-        orders = [np.zeros(0, np.int64)]
         firsts = [bundle.members.first for bundle in self._family.bundles]
-        planes = self._family.layout.width
+        orders = []
+        planes = 2 * self._family.layout.width  # after the state, and room to save some of it
         for k, (bundle, code) in enumerate(zip(self._family.bundles, self._codes, strict=True)):
             order = -1
             if bundle.members.order is not None:
                 order = sum(map(len, orders))
                 orders.append(bundle.members.order)
-            force = 0 if smooth else code.force.address
-            entries += Entry(
-                code.gather.address, code.model.address, force, len(tables), k * len(firsts[0]), order, planes
-            )
+            formulas = code.gather.address, code.model.address, 0 if smooth else code.force.address
+            entries += Entry(*formulas, len(tables), k * len(firsts[0]), order, planes, code.planes)
             tables += self._tables[k]
-            planes += code.sums.row_size * self._longest[k]
-        return Bundles(len(firsts), np.array(entries), np.array(tables), np.concatenate(firsts), np.concatenate(orders))
+            planes += code.planes * self._longest[k]
+        return Bundles(len(firsts), np.array(entries), np.array(tables), _end_to_end(firsts), _end_to_end(orders))
+
+
+def _end_to_end(lists: list[np.ndarray]) -> np.ndarray:
+    if len(lists) > 1:
+        return np.concatenate(lists)
+    return lists[0] if lists else np.zeros(0, np.int64)
 
 
 # The compiled formulas
@@ -141,24 +146,22 @@ class Driver:
 
 class _RowCode:
     def __init__(self, sums: RowSums):
-        self.sums = sums
+        self._sums = sums
         self._fields = sums.wiring.layout.fields
         fixed = len(sums.fixed_slots)
-        self.gather = _gather(tuple(Column(math.prod(shape), k < fixed) for k, shape in enumerate(sums.shapes)))
-        self.model = self._compile(sums.model, self._fields.trial, self._fields.trial_cost)
+        columns = [Column(math.prod(shape), k < fixed) for k, shape in enumerate(sums.shapes)]
+        inputs = [self._fields.trial.start, self._fields.trial_cost.start]
+        self.gather, self.model, self.planes = compile_rows(_line_of(sums.model), inputs, inputs[-1], columns)
 
     @lazy
     def force(self) -> Code:
         fields = self._fields
-        return self._compile(self.sums.force, fields.point, fields.trial, fields.delta, fields.force)
-
-    def _compile(self, formula: Formula, *inputs: slice) -> Code:
-        """The last of the inputs is the sum."""
-        line = formula.program.line or straight_line(formula.program.graph)
-        return compile_update(line, [field.start for field in inputs], inputs[-1].start, self.sums.row_size)
+        inputs = [fields.point.start, fields.trial.start, fields.delta.start, fields.force.start]
+        return compile_update(_line_of(self._sums.force), inputs, inputs[-1], self.planes)
 
 
-_gather = lru_cache(maxsize=256)(compile_gather)
+def _line_of(formula: Formula) -> Line:
+    return formula.program.line or straight_line(formula.program.graph)
 
 
 def _code_of(bundle: Bundle) -> _RowCode:
@@ -190,5 +193,7 @@ def _method_of(layout: Layout, smooth: bool) -> _MethodCode:
         tolerance=fields.tolerance.start,
         phase=fields.phase.start,
         stepped=fields.stepped.start,
+        sums=Span(fields.trial_cost.start, fields.trial_matrix.stop),
+        force=Span(fields.force.start, fields.force.stop),
     )
     return _MethodCode(Flat(method), codes)

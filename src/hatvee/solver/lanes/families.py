@@ -141,8 +141,8 @@ def _family(system: System, parts: np.ndarray, wirings: list[list[np.ndarray | i
         loss = rows.loss.formula if rows.loss else None
         own = Wiring(layout, tuple(rows.manifolds), variables, loss, rows.weights is not None)
         bundles.append(Bundle(rows, members, rows.kernels.linearized.derived(RowSums, own)))
-    if sum(bundle.members.most * bundle.sums.row_size for bundle in bundles) > MOST_NUMBERS:
-        parts = parts[sum(bundle.members.counts[parts] * bundle.sums.row_size for bundle in bundles) <= MOST_NUMBERS]
+    if sum(bundle.members.most * bundle.sums.row_memory for bundle in bundles) > MOST_NUMBERS:
+        parts = parts[sum(bundle.members.counts[parts] * bundle.sums.row_memory for bundle in bundles) <= MOST_NUMBERS]
     if (
         not len(parts)
         or not all(bundle.sums.unrolls for bundle in bundles)
@@ -155,4 +155,4 @@ def _family(system: System, parts: np.ndarray, wirings: list[list[np.ndarray | i
 def _places(rows: Rows, members: Members, slot: int, parts: np.ndarray) -> np.ndarray:
     """Where the variable in this slot of each part's rows is."""
     places = rows.places[slot]
-    return places[members.at(members.first[parts])] if places.ndim else np.full(len(parts), places)
+    return places.take(members.at(members.first.take(parts))) if places.ndim else np.full(len(parts), places)

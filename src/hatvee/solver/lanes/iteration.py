@@ -217,8 +217,8 @@ def _examine(layout: Layout, s: State, diagonal: Array, delta: Array, factor: Fa
     magnitudes = layout.magnitudes(s.point)
     error = stopping.rounding_error(s.cost, np.sum(stopping.last_digit_costs(diagonal, magnitudes, delta)))
     movable = ~layout.held(s)
-    weak = stopping.is_soft(diagonal, s.cost) | stopping.is_idle(diagonal, magnitudes, s.cost)
-    doubt = np.where(np.any(movable & weak), codes.SADDLE, codes.NO_DOUBT)
+    doubt = np.where(np.any(movable & stopping.is_idle(diagonal, magnitudes, s.cost)), codes.PLATEAU, codes.NO_DOUBT)
+    doubt = np.where(np.any(movable & stopping.is_soft(diagonal, s.cost)), codes.SADDLE, doubt)
     if factor:
         scale = np.abs(s.cost) + _dot(diagonal * delta, delta)  # the errors of V let the step's own slope leak in
         sloped = is_sloped(factor.V @ s.gradient, (factor.V * factor.V) @ diagonal, scale, s.tolerance)

@@ -23,12 +23,12 @@ class Neighbourhoods:
         self._tolerance = tolerance
 
     def may_be_saddle(self) -> np.ndarray:
-        return saddles.may_be_saddle(self._points, self, self._tolerance) | self._may_be_plateau()
+        return saddles.may_be_saddle(self._points, self, self._tolerance) | self.may_be_plateau()
 
     def may_be_slope(self) -> np.ndarray:
-        return saddles.may_be_slope(self._points, self, self._tolerance) | self._may_be_plateau()
+        return saddles.may_be_slope(self._points, self, self._tolerance) | self.may_be_plateau()
 
-    def _may_be_plateau(self) -> np.ndarray:
+    def may_be_plateau(self) -> np.ndarray:
         return saddles.may_be_plateau(self._points, ~self._layout.held(self._state), self, self._tolerance)
 
     @lazy

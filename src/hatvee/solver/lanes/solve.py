@@ -12,6 +12,7 @@ from hatvee.solver.lanes import state as codes
 from hatvee.solver.lanes.driver import Driver
 from hatvee.solver.lanes.families import Family
 from hatvee.solver.lanes.probes import Neighbourhoods
+from hatvee.solver.lanes.records import DOUBT, STATUS, Standing, read_variables, write_standing, write_variables
 from hatvee.solver.outcomes import Ledger
 from hatvee.solver.stopping import Verdict
 
@@ -68,7 +69,7 @@ class Lanes:
             places = [own[order] for own in places]
         records = np.zeros((layout.smooth_width if self._is_lone else layout.head_width, len(parts)))
         for M, own, params, tangents in zip(layout.manifolds, places, layout.params, layout.tangents, strict=True):
-            records[self._fields.point][params] = self._ledger.values[M].take(own, axis=0).T
+            read_variables(len(own), own, M.param_size, self._ledger.values[M], records[self._fields.point][params])
             if layout.partly_fixed:
                 records[self._fields.fixed][tangents] = system.space.fixed_mask(M).take(own, axis=0).T
             if layout.bounded:
@@ -84,39 +85,38 @@ class Lanes:
         reached = self._driver.advance(parts, cohort.records, smooth, iterations)
         for iteration, cost in zip(iterations, reached.tolist(), strict=False):
             ledger.note_iteration(iteration, cost)
-        self._record(cohort)
-
-        status = cohort.records[self._fields.status.start]
-        doubt = cohort.records[self._fields.doubt.start]
-        ended = status >= codes.WITHIN_TOLERANCE
-        converged = ended & (doubt == codes.NO_DOUBT)
-        left = None
-        handed_over = parts[:0]
-        if np.count_nonzero(converged) < len(parts):
-            probed = np.flatnonzero(ended & ~converged & (doubt != codes.BLIND))
-            for start in range(0, len(probed), PROBED):
-                some = probed[start : start + PROBED]
-                converged[some] = self._confirm(cohort.chosen(some))
-            handed_over = parts[(ended & ~converged) | (status == codes.FAULTY)]
-            self._admit_rough(cohort.chosen(np.flatnonzero(status == codes.ROUGH)))
-            running = np.flatnonzero(status == codes.RUNNING)
-            left = cohort.chosen(running) if len(running) else None
-            parts = parts[converged]
-        ledger.note_converged(parts)
-        if self._is_lone and len(parts):
+        unsettled = self._record(cohort)
+        left, handed_over = self._sort_out(cohort) if unsettled else (None, parts[:0])
+        if self._is_lone and ledger.converged[parts[0]]:
             ledger.finish(parts[0], self._verdict(cohort.records[:, 0].tolist()))
         return left, handed_over
 
-    def _record(self, cohort: _Cohort) -> None:
+    def _record(self, cohort: _Cohort) -> int:
+        """Write to the ledger. The result counts the parts that have not converged beyond doubt."""
         ledger = self._ledger
-        parts = _as_index(cohort.parts)
         layout = self._family.layout
-        records = cohort.records
-        ledger.cost[parts] = records[self._fields.cost.start]
-        ledger.start_cost[parts] = records[self._fields.start_cost.start]
-        ledger.iterations[parts] = records[self._fields.iterations.start]
-        for M, places, params in zip(layout.manifolds, cohort.places, layout.params, strict=True):
-            ledger.values[M][_as_index(places)] = records[self._fields.point][params].T
+        parts, all_places, records = cohort
+        for M, places, params in zip(layout.manifolds, all_places, layout.params, strict=True):
+            write_variables(len(parts), places, M.param_size, ledger.values[M], records[self._fields.point][params])
+        standing = Standing(ledger.running, ledger.converged, ledger.iterations, ledger.cost, ledger.start_cost)
+        return write_standing(len(parts), parts, records, standing)
+
+    def _sort_out(self, cohort: _Cohort) -> tuple[_Cohort | None, np.ndarray]:
+        """Probe the doubtful parts, and pass on the rough ones. The result is that of `_run`."""
+        status = cohort.records[STATUS]
+        doubt = cohort.records[DOUBT]
+        ended = status >= codes.WITHIN_TOLERANCE
+        doubtful = ended & (doubt != codes.NO_DOUBT)
+        probed = np.flatnonzero(doubtful & (doubt != codes.BLIND))
+        for start in range(0, len(probed), PROBED):
+            some = probed[start : start + PROBED]
+            confirmed = some[self._confirm(cohort.chosen(some))]
+            self._ledger.note_converged(cohort.parts[confirmed])
+            doubtful[confirmed] = False
+        self._admit_rough(cohort.chosen(np.flatnonzero(status == codes.ROUGH)))
+        running = np.flatnonzero(status == codes.RUNNING)
+        left = cohort.chosen(running) if len(running) else None
+        return left, cohort.parts[doubtful | (status == codes.FAULTY)]
 
     def _admit_rough(self, cohort: _Cohort) -> None:
         """The full method sets out from the points of these parts."""
@@ -135,13 +135,15 @@ class Lanes:
     @np.errstate(all="ignore")
     def _confirm(self, cohort: _Cohort) -> np.ndarray:
         """Which of these parts the probes find nothing at."""
-        state = self._family.layout.unpack(cohort.records.T)
+        doubt = cohort.records[DOUBT]
         suspect = np.zeros(len(cohort.parts), bool)
-        if (which := np.flatnonzero(state.doubt == codes.SADDLE)).size:
+        if (which := np.flatnonzero(doubt == codes.PLATEAU)).size:
+            suspect[which] = self._around(cohort.chosen(which)).may_be_plateau()
+        if (which := np.flatnonzero(doubt == codes.SADDLE)).size:
             suspect[which] = self._around(cohort.chosen(which)).may_be_saddle()
-        if (which := np.flatnonzero(state.doubt == codes.SLOPE)).size:
+        if (which := np.flatnonzero(doubt == codes.SLOPE)).size:
             suspect[which] = self._around(cohort.chosen(which)).may_be_slope()
-        if (which := np.flatnonzero(state.status == codes.STANDSTILL)).size:
+        if (which := np.flatnonzero(cohort.records[STATUS] == codes.STANDSTILL)).size:
             suspect[which] |= self._around(cohort.chosen(which)).has_slope()
         return ~suspect
 
@@ -162,15 +164,6 @@ class Lanes:
         if status == codes.STANDSTILL:
             return stopping.standstill_verdict(self._ledger.tolerance)
         return stopping.exact_fit_verdict(cost, record[fields.start_cost.start])
-
-
-def _as_index(numbers: np.ndarray) -> np.ndarray | slice:
-    """A slice if they are consecutive, which NumPy assigns to several times faster."""
-    first = numbers.item(0)
-    stop = numbers.item(-1) + 1
-    if stop - first == len(numbers) and (len(numbers) <= 2 or (numbers[1:] > numbers[:-1]).all()):
-        return slice(first, stop)
-    return numbers
 
 
 def _driver_for(family: Family) -> type[Driver]:

@@ -30,9 +30,10 @@ EXACT_FIT = 6
 # The doubt about a point that passes a stopping test
 NO_DOUBT = 0
 KINK = 1  # a standstill may lie at a jump or a kink
-SADDLE = 2  # it may be a saddle, or lie on a plateau
-SLOPE = 3  # it may lie on a slope that rounding has erased from H
-BLIND = 4  # a coordinate has no effect at all
+PLATEAU = 2  # a coordinate may lie on a plateau
+SADDLE = 3  # that, or it may be a saddle
+SLOPE = 4  # or it may lie on a slope that rounding has erased from H
+BLIND = 5  # a coordinate has no effect at all
 
 # The phase says what the trial is
 FRESH = 0  # the point itself

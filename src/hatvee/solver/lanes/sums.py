@@ -1,7 +1,6 @@
 """What one row adds to the sums of its part, as formulas.
 
-A row is one flat vector: the `params` of its fixed variables, its data, what its loss needs, and last a number that
-is 1, or 0 for a row that only pads a lane.
+A row is one flat vector: the `params` of its fixed variables, its data, and what its loss needs.
 """
 
 from __future__ import annotations
@@ -58,7 +57,8 @@ class RowSums:
             self.shapes.append(wiring.loss.shapes[1])
         if wiring.weighted:
             self.shapes.append(())
-        self.row_size = sum(map(math.prod, self.shapes)) + 1
+        self.row_size = sum(map(math.prod, self.shapes))
+        self.row_memory = self.row_size + 1  # a lane also keeps the number of each row
 
     @lazy
     def unrolls(self) -> bool:
@@ -104,11 +104,9 @@ class RowSums:
     def _linearize(self, point: Array, row: Array) -> _Row:
         layout, manifolds, variables, loss, weighted = self.wiring
         items = iter(_split(row, self.shapes))
-        present = row[-1]
         params = [next(items) if number < 0 else point[layout.params[number]] for number in variables]
-        *data, root = (next(items) for _ in self._linearized.shapes[len(variables) :])
-        # Where there is no weight to carry it, the noise's root silences a row at least cost.
-        r, J = self._linearized(*params, *data, root if loss or weighted else present * root)
+        data = [next(items) for _ in self._linearized.shapes[len(variables) :]]
+        r, J = self._linearized(*params, *data)
 
         columns = [np.zeros((len(r), M.dof)) for M in layout.manifolds]
         for number, block in zip(
@@ -122,8 +120,8 @@ class RowSums:
         if loss:
             cost, weight = loss_kernel(loss)(square, next(items))
             cost = np.where(weight < FALLING, np.nan, cost)  # the general loop says what is wrong
-            return _Row(r, J, present * cost, present * weight)
-        weight = present * next(items) if weighted else 1.0
+            return _Row(r, J, cost, weight)
+        weight = next(items) if weighted else 1.0
         return _Row(r, J, weight * square, weight)
 
 
