@@ -289,6 +289,10 @@ class Function:
     def store(self, x: Value, pointer: Value) -> None:
         self.do(f"store {x}, {pointer}, align 1")
 
+    def store_whole(self, x: Value, pointer: Value) -> None:
+        """A store that LLVM cannot turn into a masked one, which is slow on some processors, if x keeps old lanes."""
+        self.do(f"store volatile {x}, {pointer}, align 1")
+
     def prefetch(self, pointer: Value) -> None:
         """Ask for the cache line of an address, which need not be valid."""
         to_read, keep_near, is_data = (self.constant(INT32, hint) for hint in (0, 3, 1))

@@ -113,11 +113,22 @@ def lanes_equal(code: ir.Function, numbers: ir.Address, value: ir.Operand) -> ir
 
 
 @operation
-def sum_of_lanes(code: ir.Function, numbers: ir.Address, lanes: ir.Value) -> ir.Value:
+def sum_of_lanes(code: ir.Function, numbers: ir.Address, lanes: ir.Operand) -> ir.Value:
     """The sum of those `numbers[k]` of one vector for which bit k of `lanes` is set."""
     simd = Vectors(code)
-    chosen = (code.splat(lanes, LANES) & code.integers([1 << k for k in range(LANES)], ir.INT)).differs(0)
-    return simd.total(code.select(chosen, simd.load(numbers, LANES), simd.splat(0.0)))
+    return simd.total(code.select(_mask(code, lanes), simd.load(numbers, LANES), simd.splat(0.0)))
+
+
+@operation
+def copy_lanes(code: ir.Function, lanes: ir.Operand, source: ir.Address, target: ir.Address) -> None:
+    """`target[k] = source[k]` for those k of one vector. The target's other numbers are written again as they are."""
+    simd = Vectors(code)
+    code.store_whole(code.select(_mask(code, lanes), simd.load(source, LANES), simd.load(target, LANES)), target)
+
+
+def _mask(code: ir.Function, lanes: ir.Operand) -> ir.Value:
+    """A vector of conditions from the bits of an integer."""
+    return (code.splat(code.convert(lanes, ir.INT), LANES) & code.integers([1 << k for k in range(LANES)], ir.INT)).differs(0)
 
 
 @operation

@@ -216,8 +216,7 @@ class _Update(LineFunction):
             new = self.compute(result)
             if old is not None:
                 self.compute(old)  # a later result may need it
-            # As a plain store, a `where` of the old value would become a masked one, which is slow on some processors.
-            self.do(f"store volatile {new}, {self._plane(plane)}, align 1")
+            self.store_whole(new, self._plane(plane))
 
     def _plane(self, plane: int) -> ir.Value:
         return self.offset(self._state, plane, self.vector)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from hatvee.native.kernels import Pointer, inline, kernel
 from hatvee.native.kernels.addresses import call
 from hatvee.native.kernels.basics import address_of, at, claim, short_loop
-from hatvee.native.kernels.simd import LANES, lanes_equal, scaled_copy, sum_of_lanes
+from hatvee.native.kernels.simd import LANES, copy_lanes, lanes_equal, scaled_copy, sum_of_lanes
 from hatvee.solver.lanes.records import COST, ITERATIONS, STATUS
 from hatvee.solver.lanes.state import BEND, RUNNING
 
@@ -142,7 +142,7 @@ def _load(method: Method, job: Job, start: int, lanes: int, state: Pointer) -> N
     if method.loaded < method.used:
         for number in range(method.loaded * LANES, method.used * LANES):
             state[number] = 0.0
-        _copy_lanes(ALL_LANES, method.params, at(state, method.point * LANES), at(state, method.trial * LANES), LANES)
+        _copy(ALL_LANES, method.params, at(state, method.point * LANES), at(state, method.trial * LANES), LANES)
     for lane in range(LANES):
         state[method.tolerance * LANES + lane] = job.tolerance
 
@@ -185,9 +185,9 @@ def _sum_rows(formula: int, entry: Entry, counts: Pointer, sums: Span, state: Po
         for lane in range(LANES):
             ended |= (1 if counts[lane] <= row else 0) << lane
         planes = at(state, sums.start * LANES)
-        _copy_lanes(ALL_LANES, sums.stop - sums.start, planes, saved, LANES)
+        _copy(ALL_LANES, sums.stop - sums.start, planes, saved, LANES)
         call(formula, 1, state, at(state, (entry.planes + row * entry.row_planes) * LANES))
-        _copy_lanes(ended, sums.stop - sums.start, saved, planes, LANES)
+        _copy(ended, sums.stop - sums.start, saved, planes, LANES)
 
 
 @inline
@@ -208,8 +208,15 @@ def _note_costs(job: Job, start: int, lanes: int, state: Pointer) -> None:
 @inline
 def _retire(job: Job, start: int, active: int, stopped: int, state: Pointer) -> int:
     """Store the active lanes that have stopped, and give the others."""
-    if active & stopped:
-        _copy_lanes(active & stopped, job.stored, state, at(job.records, start), job.length)
+    lanes = active & stopped
+    if lanes and start + LANES <= job.length:
+        _copy(lanes, job.stored, state, at(job.records, start), job.length)
+    elif lanes:  # a whole vector would reach beyond the last part
+        for lane in range(LANES):
+            if lanes >> lane & 1:
+                for field in range(job.stored):
+                    short_loop()
+                    job.records[field * job.length + start + lane] = state[field * LANES + lane]
     return active & ~stopped
 
 
@@ -220,15 +227,8 @@ def _lanes_at(state: Pointer, field: int, value: float) -> int:
 
 
 @inline
-def _copy_lanes(lanes: int, count: int, planes: Pointer, target: Pointer, stride: int) -> None:
+def _copy(lanes: int, count: int, planes: Pointer, target: Pointer, stride: int) -> None:
     """Copy some lanes of so many planes, which begin `stride` apart in the target."""
-    if lanes == ALL_LANES:
-        for plane in range(count):
-            short_loop()
-            scaled_copy(LANES, 1.0, at(planes, plane * LANES), at(target, plane * stride))
-        return
-    for lane in range(LANES):
-        if lanes >> lane & 1:
-            for plane in range(count):
-                short_loop()
-                target[plane * stride + lane] = planes[plane * LANES + lane]
+    for plane in range(count):
+        short_loop()
+        copy_lanes(lanes, at(planes, plane * LANES), at(target, plane * stride))
