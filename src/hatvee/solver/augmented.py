@@ -19,7 +19,7 @@ from hatvee.solver.active import Surroundings
 from hatvee.solver.bounds import Box
 from hatvee.solver.constraints import Constraints
 from hatvee.solver.descent import RUNNING, Descent, descend
-from hatvee.solver.outcomes import Ledger, Outcomes
+from hatvee.solver.outcomes import History, Ledger, Outcomes
 from hatvee.solver.penalties import Penalties
 from hatvee.solver.projection import FEASIBLE, project
 from hatvee.solver.space import Values
@@ -119,7 +119,7 @@ class AugmentedLagrangian:
         ledger = self._ledger
         of_block = ledger.system.partition.of_block
         outcomes = Outcomes(of_block, ledger.converged.copy(), ledger.cost.copy(), ledger.iterations.copy())
-        history = np.array(self._history)
+        history = History.of(self._history)
         verdict = self._verdict(unfinished)
         failures = dict(ledger.verdicts)
         return Descent(self._system, self._here.values, history, verdict, outcomes, failures, self._multipliers)

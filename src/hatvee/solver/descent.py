@@ -10,7 +10,7 @@ import numpy as np
 
 from hatvee.lazy import lazy
 from hatvee.solver.alone import Alone
-from hatvee.solver.outcomes import Ledger, NearFactor, Outcomes
+from hatvee.solver.outcomes import History, Ledger, NearFactor, Outcomes
 from hatvee.solver.space import Values
 from hatvee.solver.stopping import SMALL, Verdict
 from hatvee.solver.system import Point, System
@@ -25,7 +25,7 @@ class Descent:
 
     system: System
     values: Values
-    history: np.ndarray  # the cost at the start and after each iteration
+    history: History
     verdict: Verdict
     outcomes: Outcomes
     failures: dict[int, Verdict]  # of the parts that stopped for a reason of their own
@@ -115,5 +115,5 @@ def _so_far(ledger: Ledger, unfinished: Verdict, copy: bool = False) -> Descent:
     failures = {part: verdict for part, verdict in ledger.verdicts.items() if not verdict.converged}
     factor = None if copy else ledger.factor
     return Descent(
-        ledger.system, values, ledger.history(), ledger.verdict(unfinished), outcomes, failures, factor=factor
+        ledger.system, values, ledger.history(outcomes), ledger.verdict(unfinished), outcomes, failures, factor=factor
     )

@@ -56,6 +56,19 @@ class Outcomes(NamedTuple):
         )
 
 
+class History(NamedTuple):
+    """The whole cost at the start and after each iteration. Few ask for more than the last, so the rest waits."""
+
+    last: float
+    iterations: int
+    costs: Callable[[], np.ndarray]
+
+    @classmethod
+    def of(cls, costs: list[float]) -> History:
+        array = np.array(costs)
+        return cls(costs[-1], len(costs) - 1, array.copy)
+
+
 class NearFactor(NamedTuple):
     """The factor of the whole system's H near the end of a solve. It leaves no direction free, and holds no bound."""
 
@@ -136,17 +149,23 @@ class Ledger:
             raise self.system.fault(point)
         return point
 
-    def history(self) -> np.ndarray:
-        """The whole cost at the start and after each iteration. A part that has ended keeps its last cost."""
-        if len(self.parts) == 1:
-            costs = [self.start_cost[self.parts[0]], *self._reached]
-            costs[-1] = self.cost[self.parts[0]]
-            return np.array(costs) + self._constant
-        history = np.array([self.start_cost.sum(), *self._reached])
-        history[1:] += np.bincount(self.iterations, self.cost)[:-1].cumsum()
-        history[-1] = self.cost.sum()
-        # Each entry was summed in another order, and rounding must not make the cost rise.
-        return np.maximum.accumulate(history[::-1])[::-1] + self._constant
+    def history(self, outcomes: Outcomes) -> History:
+        """For outcomes that no longer change. A part that has ended keeps its last cost."""
+        constant = self._constant
+        start = float(np.add.reduce(self.start_cost))
+        end = float(np.add.reduce(outcomes.cost))
+        reached = [start, *self._reached]
+        is_lone = len(self.parts) == 1
+
+        def costs() -> np.ndarray:
+            history = np.array(reached)
+            history[1:] += np.bincount(outcomes.iterations, outcomes.cost)[:-1].cumsum()
+            history[-1] = end
+            if not is_lone:  # each entry was summed in another order, and rounding must not make the cost rise
+                history = np.maximum.accumulate(history[::-1])[::-1]
+            return history + constant
+
+        return History(end + constant, len(self._reached), costs)
 
     def verdict(self, unfinished: Verdict) -> Verdict:
         """That of the whole solve, where each part that is still running has the verdict `unfinished`."""

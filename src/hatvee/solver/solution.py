@@ -47,25 +47,28 @@ class Solution:
     """Why the solve stopped, with the number and the threshold."""
     iterations: int
     """The number of steps that were taken, by the part that took most."""
-    history: np.ndarray
-    """The cost at the start and after each iteration."""
     violation: float
     """The furthest that any constraint lies beyond its limits, in its own units."""
 
     def __init__(self, descent: Descent):
         system = descent.system
-        self.cost = float(descent.history[-1])
+        self.cost = descent.history.last
         self.converged = descent.verdict.converged
         self.reason = descent.verdict.reason
-        self.history = descent.history
-        self.iterations = len(descent.history) - 1
+        self.iterations = descent.history.iterations
         self.violation = system.constraints.worst_violation(descent.values) if system.constraints else 0.0
+        self._history = descent.history
         self._space = system.space
         self._values = descent.values
         self._outcomes = descent.outcomes
         self._terms = TermIndex(rows.terms for rows in system.joined.rows)
         self._system = system  # this and the estimates serve only to compute what is lazy below
         self._multiplier_estimates = descent.multipliers
+
+    @lazy
+    def history(self) -> np.ndarray:
+        """The cost at the start and after each iteration."""
+        return self._history.costs()
 
     @overload
     def __getitem__(self, variable: Variable[T]) -> T: ...
@@ -262,7 +265,7 @@ def _read_solution(
     solution.cost = cost
     solution.converged = converged
     solution.reason = reason
-    solution.history = history
+    vars(solution)["history"] = history
     solution.iterations = len(history) - 1
     solution.violation = violation
     solution._space = space

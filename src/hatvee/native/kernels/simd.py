@@ -128,7 +128,9 @@ def copy_lanes(code: ir.Function, lanes: ir.Operand, source: ir.Address, target:
 
 def _mask(code: ir.Function, lanes: ir.Operand) -> ir.Value:
     """A vector of conditions from the bits of an integer."""
-    return (code.splat(code.convert(lanes, ir.INT), LANES) & code.integers([1 << k for k in range(LANES)], ir.INT)).differs(0)
+    return (
+        code.splat(code.convert(lanes, ir.INT), LANES) & code.integers([1 << k for k in range(LANES)], ir.INT)
+    ).differs(0)
 
 
 @operation

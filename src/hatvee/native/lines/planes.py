@@ -22,7 +22,7 @@ from hatvee.native import ir
 from hatvee.native.kernels.simd import LANES
 from hatvee.native.lines.branches import SLOW
 from hatvee.native.lines.lanes import LaneFunction
-from hatvee.native.lines.writing import ATTRIBUTES, CACHE_LINE, LineFunction
+from hatvee.native.lines.writing import CACHE_LINE, LineFunction
 
 if TYPE_CHECKING:
     from hatvee.native.machine import Library
