@@ -132,6 +132,9 @@ def _parts(node: Node, c: Node, wanted: list[bool], guarded: bool) -> Sequence[N
     if op in _ELEMENTWISE:
         parts = _ELEMENTWISE[op](c, node, *args)
         return [_guard(part, c == 0) for part in parts] if guarded and op != "where" else parts
+    if op == "matmul" and args[0].ndim > args[1].ndim == 2 and not guarded:  # a stack is then one tall matrix
+        rows = math.prod(c.shape[:-1])
+        return c @ args[1].mT, reshape(args[0], (rows, args[0].shape[-1])).mT @ reshape(c, (rows, c.shape[-1]))
     if op == "matmul":
         parts = (c @ args[1].mT, args[0].mT @ c)
         return [_guard(part, np.all(c == 0, (-2, -1), keepdims=True)) for part in parts] if guarded else parts

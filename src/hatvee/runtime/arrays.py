@@ -58,7 +58,7 @@ class Arrays:
         if op == "step":
             return partial(self._step, node)
         if op == "matmul":
-            return operator.matmul
+            return _stack_times_matrix if self.xp is np else operator.matmul
         if op == "sum" and len(detail) == 1 and detail[0] < -1:
             return self._sum_by_product(node.args[0].shape[detail[0] :])
         if op == "sum":
@@ -132,6 +132,13 @@ class Columns(Arrays):
         if node.op == "matmul":
             return partial(np.einsum, "...ij,...jk->...ik")
         return super()._operation(node)
+
+
+def _stack_times_matrix(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """a @ b. NumPy would multiply each matrix of a stack apart, even by one and the same b."""
+    if a.ndim > 2 and b.ndim == 2 and a.flags.c_contiguous and a.size:
+        return (a.reshape(-1, len(b)) @ b).reshape(*a.shape[:-1], b.shape[1])
+    return a @ b
 
 
 def _lead(value: Any, rank: int) -> tuple[int, ...]:

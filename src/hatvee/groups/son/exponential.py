@@ -24,6 +24,14 @@ FACTORS = np.array(
     ]
 )
 REACH = 1.4  # up to this norm, the terms left out are below rounding
+# Likewise up to k = 8, which is enough for the short steps with which a search ends.
+_SHORT_FACTORS = np.array(
+    [
+        [1.0, 0.4735058577556063, 0.04680620817014317, 0.007411671157903938, 0.0040072743985770515],
+        [1.0, 0.5264941422443937, 0.203895731403123, 0.038065977895768204, 0.006189141255311622],
+    ]
+)
+_SHORT_REACH = 0.05
 _MOST_SQUARINGS = 24  # on tensors, where the count cannot depend on the numbers
 
 
@@ -65,8 +73,10 @@ def _exp_in_pieces(M: Array, norm: Array) -> Array:
 
 def exp_single(M: np.ndarray, norm: float, I: np.ndarray) -> np.ndarray:
     """The same for one NumPy matrix, where the time goes on the number of calls."""
-    s = math.frexp(norm / REACH)[1]
     dot = np.ndarray.dot
+    if norm <= _SHORT_REACH:
+        return _taylor(M, _SHORT_FACTORS, I, np.array, dot)
+    s = math.frexp(norm / REACH)[1]
     E = _taylor(M, _scaled_factors(s if s > 0 else 0), I, np.array, dot)
     for _ in range(s):
         E = dot(E, E)
@@ -82,4 +92,4 @@ def _scaled_factors(s: int) -> np.ndarray:
 def _taylor(M: Array, factors: Array, I: Array, stack: Callable[..., Array], times: Callable[..., Array]) -> Array:
     square = times(M, M)
     powers = stack([I, M, square, times(square, M), times(square, square)])
-    return reduce(times, times(factors, powers.reshape(5, math.prod(M.shape))).reshape(powers.shape))
+    return reduce(times, times(factors, powers.reshape(5, math.prod(M.shape))).reshape(len(factors), *M.shape))
