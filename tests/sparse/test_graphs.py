@@ -7,9 +7,8 @@ import pytest
 import scipy.sparse
 from scipy.sparse.linalg import splu
 
-from hatvee.errors import InputError, LimitError
+from hatvee.errors import LimitError
 from hatvee.sparse import Pattern, Structure
-from hatvee.sparse.analysis import Analysis
 from hatvee.sparse.graph import indices
 
 
@@ -152,24 +151,10 @@ def test_an_analysis_is_shared_on_request_and_only_on_the_same_graph():
         assert Structure(np.full(blocks, 6), [other], like=structure).analysis is not structure.analysis
 
 
-def test_a_pattern_grows_and_plans_no_factor():
+def test_a_pattern_plans_no_factor():
     n = 3000
     everything = np.arange(n)[None]  # one clique, whose factor would take 144 terabytes
-    first = Pattern(np.full(n, 2000), [everything])
-    grown = first.extended([3], [everything[:0], [[0, n]]])
-    assert grown.size == first.size + 3 and len(first.groups) == 1
-    assert np.array_equal(grown.groups[0], everything) and grown.groups[1].tolist() == [[0, n]]
-    with pytest.raises(InputError, match="names block 3001"):
-        grown.extended([], [everything[:0], [[0, n + 1]]])
-    with pytest.raises(InputError, match="group 1 have 1 slots; it has 2"):
-        grown.extended([], [everything[:0], [[0]]])
-
-
-def test_chosen_blocks_are_eliminated_last():
-    edges = np.concatenate([grid(20, 20), np.c_[np.full(300, 400), 401:701], [[0, 400]]])  # a mesh, and a hub's star
-    last = np.isin(np.arange(701), [5, 210, 650])
-    order = Analysis(Pattern(np.ones(701, int), [edges]), last).order
-    assert sorted(order) == list(range(701)) and sorted(order[-3:]) == [5, 210, 650]
+    assert Pattern(np.full(n, 2000), [everything]).size == 2000 * n
 
 
 @pytest.mark.parametrize("edges", [grid(10, 10, 10), chain(30_000)], ids=len)

@@ -244,7 +244,7 @@ def _damped_steps(
     for axis in range(r.shape[2]):  # each has the same H
         H.zero()
         H.add_rows(0, widths, J, r[:, :, axis])
-        gradients.append(H.gradient.copy())
+        gradients.append(H.gradient)
     factor = H.cholesky()
     if not factor.factorize(DAMPING * damped * H.diagonal(), freeze=True):
         return np.zeros((structure.size, r.shape[2]))

@@ -24,7 +24,7 @@ class DirectSolver:
     def __init__(self, system: System):
         self._system = system
         self._H = system.structure.matrix()
-        self._diagonal = np.zeros(len(system.space.fixed))
+        self._diagonal: np.ndarray  # of H, from the first `linearize`
         self._factor = self._H.cholesky()
         self._held = system.space.fixed  # in the factor
         self._damped = True  # whether the factor is
@@ -36,7 +36,7 @@ class DirectSolver:
         self._diagonal = self._H.diagonal()
         if not math.isfinite(self._diagonal.sum() + self._H.gradient.sum()):
             return None
-        return LinearModel(point, self._H.gradient.copy(), self._diagonal)
+        return LinearModel(point, self._H.gradient, self._diagonal)
 
     def solve(self, shift: np.ndarray | None, held: np.ndarray) -> Step | None:
         if not self._factorize(shift, held | (self._diagonal == 0)):

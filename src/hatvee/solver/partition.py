@@ -7,6 +7,7 @@ from functools import reduce
 
 import numpy as np
 
+from hatvee.errors import every
 from hatvee.groups import Manifold
 from hatvee.lazy import lazy
 from hatvee.native.kernels import Pointer, inline, kernel
@@ -108,14 +109,14 @@ class Partition:
         return np.roll(total, -1)
 
     def _is_in_one_part(self, group: Rows) -> bool:
-        """Whether there is only one part, and each of these rows surely has a variable that moves."""
-        return self.count == 1 and any(map(self._space.all_move, group.manifolds))
+        """Whether there is only one part, and each of these rows has a variable that moves."""
+        if self.count != 1:
+            return False
+        return any(map(self._space.all_move, group.manifolds)) or every(self._of_group(group) == 0)
 
     def _of_group(self, group: Rows) -> np.ndarray:
-        if self._is_in_one_part(group):
+        if self.count == 1 and any(map(self._space.all_move, group.manifolds)):
             return np.zeros(group.count, np.int64)
-        if self.count == 1 and any(self._space.blocks[M].min(initial=0) >= 0 for M in group.manifolds):
-            return np.zeros(group.count, np.int64)  # every row has a variable that moves
         owners = None
         for M, places in zip(group.manifolds, group.places, strict=True):
             if self._space.moves(M):

@@ -41,18 +41,15 @@ class Updates(NamedTuple):
 
 
 class Analysis:
-    """The order of elimination, the stored blocks of H, and the panels of its factor.
+    """The order of elimination, the stored blocks of H, and the panels of its factor."""
 
-    The blocks of the mask `last` are eliminated after all others that they are joined to.
-    """
-
-    def __init__(self, pattern: Pattern, last: np.ndarray | None = None) -> None:
+    def __init__(self, pattern: Pattern) -> None:
         n = len(pattern.sizes)
         pairs = sum(map(count_pairs, pattern.groups))
         memory.require(BYTES_PER_PAIR * pairs, f"the graph of {pairs:,} pairs of variables")
         edges = find_edges(n, pattern.groups)
         graph = adjacency(n, edges.ends)
-        tree = elimination_tree(graph, minimum_degree(graph, last))
+        tree = elimination_tree(graph, minimum_degree(graph))
         counts = column_counts(graph, tree)
         memory.require(8.0 * pattern.smallest**2 * counts.sum(), f"the Cholesky factor of {n:,} variables")
         self.order = tree.order

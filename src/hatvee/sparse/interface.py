@@ -43,13 +43,13 @@ class Matrix(ABC):
 
     @property
     def gradient(self) -> np.ndarray:
-        """Σ w Jᵀr. This is the matrix's own array, which `zero` and `add_rows` change."""
+        """Σ w Jᵀr. This is the matrix's own array, which `add_rows` changes, and `zero` replaces by a new one."""
         return self._gradient
 
     def zero(self) -> None:
         """Set H and the gradient to zero."""
         self.values.view(np.uint8).fill(0)  # bytes are cleared twice as fast
-        self._gradient.fill(0)
+        self._gradient = np.zeros(self.pattern.size)
 
     def add_rows(
         self,

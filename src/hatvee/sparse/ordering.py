@@ -20,24 +20,19 @@ SATELLITE = 8  # a vertex is a satellite when each of its neighbours has this ma
 HUB = 10  # a vertex is a hub when its degree passes this many times the root of the number of vertices
 
 
-def minimum_degree(graph: Lists, last: np.ndarray | None = None) -> np.ndarray:
-    """The vertices of a graph in their order of elimination. Those of the mask `last` come after all others."""
+def minimum_degree(graph: Lists) -> np.ndarray:
+    """The vertices of a graph in their order of elimination."""
     n = len(graph.start) - 1
     satellite = np.empty(n, bool)
     _find_satellites(n, graph, satellite)
-    if last is not None:
-        satellite &= ~last
     if satellite.any():
         graph = without(satellite, graph)
     hub = graph.start[1:] - graph.start[:-1] > int(HUB * math.sqrt(n))
 
-    set_aside = satellite | hub if last is None else satellite | hub | last
-    turn = eliminate(graph, ~set_aside)  # from 1 to at most n
+    turn = eliminate(graph, ~(satellite | hub))  # from 1 to at most n
     turn[satellite] = 0
     turn[hub] = n + 1
-    if last is not None:
-        turn[last] = n + 2
-    return group_by(turn, n + 3).items
+    return group_by(turn, n + 2).items
 
 
 @kernel

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import accumulate, zip_longest
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -31,22 +31,6 @@ class Pattern:
         self.size = int(self.offsets[-1])
         self.uniform = self.size == self.smallest * len(self.sizes)  # whether all blocks have one size
         self._slots: dict[tuple[int, ...], np.ndarray] = {}
-
-    def extended(self, sizes: ArrayLike, groups: Sequence[ArrayLike]) -> Pattern:
-        """A pattern with more blocks, and with more cliques at the end of each group. Old ones keep their numbers.
-
-        >>> Pattern([2, 2], [[[0, 1]]]).extended([3], [[[1, 2]]]).groups[0].tolist()
-        [[0, 1], [1, 2]]
-        """
-        all_sizes = np.append(self.sizes, _integers(sizes, "sizes", 1))
-        added = [_checked_cliques(cliques, group, len(all_sizes)) for group, cliques in enumerate(groups)]
-        joined = []
-        for group, (old, new) in enumerate(zip_longest(self.groups, added)):
-            parts = [cliques for cliques in (old, new) if cliques is not None]
-            if parts[0].shape[1] != parts[-1].shape[1]:
-                raise InputError(f"the new cliques of group {group} have {new.shape[1]} slots; it has {old.shape[1]}")
-            joined.append(np.concatenate(parts))
-        return Pattern(all_sizes, joined)
 
     def has_graph_of(self, other: Pattern) -> bool:
         """Whether the two differ at most in the sizes of their blocks."""
