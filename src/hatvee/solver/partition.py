@@ -106,7 +106,7 @@ class Partition:
         total = np.zeros(self.count + 1)
         for owners, own in zip(self.of_rows, numbers, strict=True):
             total += np.bincount(owners + 1, own, self.count + 1)
-        return np.roll(total, -1)
+        return np.concatenate([total[1:], total[:1]])
 
     def _is_in_one_part(self, group: Rows) -> bool:
         """Whether there is only one part, and each of these rows has a variable that moves."""
@@ -139,11 +139,12 @@ class Runs:
         self._parts = parts
         self._owners = owners
         self._starts = None
-        starts = np.flatnonzero(np.diff(owners, prepend=-1))
-        if 0 < LONG_RUN * len(starts) <= len(owners):
-            self._owners = owners[starts]
-            self._starts = starts
-            self._lengths = np.diff(starts, append=len(owners))
+        changes = (owners[1:] != owners[:-1]).nonzero()[0] + 1
+        if LONG_RUN * (len(changes) + 1) <= len(owners):
+            bounds = np.concatenate([[0], changes, [len(owners)]])
+            self._starts = bounds[:-1]
+            self._lengths = bounds[1:] - self._starts
+            self._owners = owners[self._starts]
 
     def total(self, numbers: np.ndarray) -> np.ndarray:
         """Each part's sum."""

@@ -175,10 +175,11 @@ class Space:
         self, M: type[Manifold], params: np.ndarray, rows: slice | np.ndarray, delta: np.ndarray
     ) -> np.ndarray:
         """Every trial point is made here, so none lies outside the bounds."""
+        own = params[rows] if isinstance(rows, slice) else params.take(rows, axis=0)  # which is quicker than indexing
         box = self.boxes[M].picked(rows) if M in self.boxes else None
         if box and M not in self._retractions:
-            return bounds.moved(params[rows], delta, *box)
-        reached = self.retraction(M).call(params[rows], delta)
+            return bounds.moved(own, delta, *box)
+        reached = self.retraction(M).call(own, delta)
         return box.clip(reached) if box else reached
 
     def retraction(self, M: type[Manifold]) -> Formula:

@@ -35,17 +35,18 @@ class Tangents:
     def __init__(self, space: Space):
         self.step = len(space.fixed)
         self.size = self.step
-        self._first: dict[type[Manifold], np.ndarray] = {}  # coordinate of each variable
+        self._coordinates: dict[type[Manifold], np.ndarray] = {}
         offsets = np.append(0, space.sizes.cumsum())
         for M, blocks in space.blocks.items():
             fixed = np.flatnonzero(blocks < 0)
-            self._first[M] = offsets[blocks]
-            self._first[M][fixed] = self.size + M.dof * np.arange(len(fixed))
+            first = offsets[blocks]
+            first[fixed] = self.size + M.dof * np.arange(len(fixed))
+            self._coordinates[M] = first[:, None] + np.arange(M.dof)
             self.size += M.dof * len(fixed)
 
-    def coordinates(self, M: type[Manifold], places: np.ndarray | slice = slice(None)) -> np.ndarray:
-        """Those of the variables at these places, (..., dof)."""
-        return self._first[M][places][..., None] + np.arange(M.dof)
+    def coordinates(self, M: type[Manifold], places: np.ndarray | None = None) -> np.ndarray:
+        """Those of the variables at these places, or of all, (..., dof)."""
+        return self._coordinates[M] if places is None else self._coordinates[M].take(places, axis=0)
 
 
 class Pulled(NamedTuple):
