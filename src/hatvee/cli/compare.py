@@ -14,7 +14,7 @@ from hatvee.errors import InputError
 from hatvee.formats import inert, is_graph, refusal
 from hatvee.formats.units import TIME
 from hatvee.motion.evaluation import PoseErrors, Summary, Unit, unit_name
-from hatvee.motion.trajectory import Trajectory
+from hatvee.motion.trajectory import Trajectory, moved_by
 from hatvee.runtime import uncompiled
 
 ALIGNMENTS = {
@@ -136,9 +136,9 @@ def _score(source: str, estimate: Trajectory, truth: Trajectory, align: str, del
     aligned = estimate
     scale = 1.0
     if align != "none":
-        aligned = estimate.align(truth, align == "scale", origin=align == "origin", tolerance=tolerance)
-    if align == "scale":
-        scale = estimate.alignment(truth, scale=True, tolerance=tolerance).scale
+        alignment = estimate.alignment(truth, align == "scale", origin=align == "origin", tolerance=tolerance)
+        aligned = moved_by(alignment, estimate)
+        scale = alignment.scale
 
     absolute = aligned.absolute_error(truth, tolerance=tolerance)
     relative = None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -16,11 +15,11 @@ from hatvee.expr.tracing import run_traced
 from hatvee.lazy import lazy
 
 
-@dataclass(frozen=True)
 class Packed:
     """Marks a result that comes back as `bytes` for one element in float64, which is quicker to make than an array."""
 
-    value: object
+    def __init__(self, value: object):
+        self.value = value
 
 
 class Trace(NamedTuple):

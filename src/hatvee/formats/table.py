@@ -188,7 +188,9 @@ class OpenTable(NamedTuple):
 
     def _text_of_stamps(self, rows: Lines, place: int) -> np.ndarray:
         delimiter = self.delimiter
-        stamps = [row.split(delimiter, place + 1)[place].strip() for row in rows.text]
+        stamps = [row.split(delimiter, place + 1)[place] for row in rows.text]
+        if delimiter:  # which leaves the spaces around a field
+            stamps = list(map(str.strip, stamps))
         longest = max(stamps, key=len)
         if len(longest) > MAX_STAMP:
             cause = f"the stamp {inert(longest)} is longer than {MAX_STAMP} characters"

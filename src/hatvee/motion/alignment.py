@@ -36,14 +36,15 @@ def best_fit(poses: Group, reference: Group, scale: bool) -> Alignment:
     p, q = p - p_mean, q - q_mean
     if not max(abs(p).max(), abs(q).max()) < FARTHEST:
         raise InputError(f"the positions spread over more than {FARTHEST:g}, so their squares would overflow")
-    R = linear_group(_pose_group(poses)).from_matrix(_best_rotation(q.T @ p, parts.rotations))
+    R = _best_rotation(q.T @ p, parts.rotations)
 
     s = 1.0
     if scale:
         if (p == p[0]).all() or (q == q[0]).all():
             raise InputError(f"the {len(p)} paired positions of one trajectory are all the same; a scale needs motion")
-        s = float(np.vdot(q, R.apply(p)) / np.vdot(p, p))
-    return _in_group_of(poses, R, q_mean - s * R.apply(p_mean), s)
+        s = float(np.vdot(q, p @ R.T) / np.vdot(p, p))
+    rotation = linear_group(_pose_group(poses)).from_matrix(R)
+    return _in_group_of(poses, rotation, q_mean - s * R @ p_mean, s)
 
 
 def by_first_pose(poses: Group, reference: Group, scale: bool) -> Alignment:

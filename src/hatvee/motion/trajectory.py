@@ -275,12 +275,7 @@ class Trajectory(Generic[G]):
         >>> bool(moved.align(truth).poses.approx_equal(truth.poses).all())
         True
         """
-        found = self.alignment(reference, scale, origin=origin, tolerance=tolerance)
-        velocities = self.velocities
-        if velocities is not None:
-            turn = found.transform if isinstance(found.transform, Rotation) else found.transform.rotation
-            velocities = turn.apply(found.scale * velocities)
-        return self._of(self.stamps, self.times, found.apply(self.poses), velocities, self.biases, self.has_times)
+        return moved_by(self.alignment(reference, scale, origin=origin, tolerance=tolerance), self)
 
     def absolute_error(self, reference: Trajectory[Any], *, tolerance: float = 0.01) -> PoseErrors:
         """How far each paired pose is from the reference's, as they stand: `align` first if their worlds differ.
@@ -380,6 +375,16 @@ class Trajectory(Generic[G]):
 
 
 storage.reader("Trajectory", 2)(Trajectory._of)
+
+
+def moved_by(alignment: Alignment, path: Trajectory[G]) -> Trajectory[G]:
+    """The trajectory in the world of the reference that this alignment was found for."""
+    transform, scale = alignment
+    velocities = path.velocities
+    if velocities is not None:
+        turn = transform if isinstance(transform, Rotation) else transform.rotation
+        velocities = turn.apply(scale * velocities)
+    return path._of(path.stamps, path.times, alignment.apply(path.poses), velocities, path.biases, path.has_times)
 
 
 def _checked(given: G | Sequence[G], count: int) -> G:

@@ -17,9 +17,6 @@ from hatvee.expr.nodes import Node
 from hatvee.expr.scalars import Line
 from hatvee.lazy import lazy
 from hatvee.runtime.arrays import Arrays, Columns
-from hatvee.runtime.cutting import cut
-from hatvee.runtime.fusing import fused
-from hatvee.runtime.rolling import rolled
 from hatvee.runtime.unrolling import is_light, unroll
 
 if TYPE_CHECKING:
@@ -121,12 +118,16 @@ class Program:
 
     @lazy
     def halves(self) -> Halves:
+        from hatvee.runtime.cutting import cut  # few formulas are so large, and every start would wait for it
+
         if (parts := cut(self.graph)) is None:
             return Halves(None, self.graph)
         return Halves(Program(Graph(parts.inputs, parts.rest.inputs[-1:]), line=parts.line), parts.rest)
 
     @lazy
     def _rest(self) -> Graph:
+        from hatvee.runtime.fusing import fused
+
         return fused(self.halves.rest, lambda chain: Program(chain)._run_chain)
 
     def _run_chain(self, *arrays: np.ndarray) -> np.ndarray:
@@ -165,7 +166,11 @@ class Program:
     @lazy
     def _staged(self) -> Graph:
         """The graph, with one more step for the rows of a Jacobian that is too long to unroll."""
-        return self.graph if self.line else rolled(self.graph)
+        if self.line:
+            return self.graph
+        from hatvee.runtime.rolling import rolled
+
+        return rolled(self.graph)
 
     @lazy
     def _stages(self) -> list[Program]:
