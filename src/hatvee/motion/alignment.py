@@ -28,8 +28,8 @@ def best_fit(poses: Group, reference: Group, scale: bool) -> Alignment:
             raise InputError(f"{type(poses)} against {type(reference)} has no positions; a scale needs them")
         assert parts.rotations is not None  # they share one part at least
         P, Q = parts.rotations
-        R = type(P).from_matrix(_best_rotation(_correlation(P, Q), None))
-        return _in_group_of(poses, R, None, 1.0)
+        rotation = type(P).from_matrix(_best_rotation(_correlation(P, Q), None))
+        return _in_group_of(poses, rotation, None, 1.0)
 
     p, q = parts.positions
     p_mean, q_mean = p.mean(axis=0), q.mean(axis=0)

@@ -97,8 +97,8 @@ class kernel:
         return partial(self._entry(flat.kinds), flat.arrays)
 
     def side_by_side(self, calls: Iterable[tuple[object, ...]]) -> None:
-        """Run the kernel on each tuple of arguments, in a thread for each."""
-        threads.run([partial(self, *args) for args in calls])
+        """Run the kernel on each tuple of arguments, in a thread for each. This thread compiles it, once."""
+        threads.run([self.bound(*args) for args in calls])
 
     def _entry(self, kinds: Kind) -> Callable[[tuple[np.ndarray, ...]], int]:
         entry = self._entries.get(kinds)

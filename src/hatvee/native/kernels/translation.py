@@ -26,7 +26,9 @@ import ast
 import builtins
 import inspect
 import operator
+import os
 import textwrap
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -41,6 +43,11 @@ from hatvee.native.kernels.terms import FUNCTIONS, OPERATORS, Term, apply, descr
 
 _RESULT = "(result)"  # a variable that no Python can name
 _MOST_UNROLLED = 9  # turns of a loop with constant bounds; unrolled, it can keep a small matrix in registers
+
+# Before Python 3.11.8, `ast.parse` can fail when two threads are in it at once.
+_parsing = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_parsing.acquire, after_in_parent=_parsing.release, after_in_child=_parsing.release)
 
 
 def expand(code: ir.Function, function: inline, /, *args: Term, **keywords: Term) -> Term:
@@ -61,7 +68,9 @@ def _statements(function: inline) -> list[ast.stmt]:
     lines = function.file_lines[function.function.__code__.co_firstlineno - 1 :]
     if not lines:
         raise TypeError("a kernel is compiled from its source, and the .py file is missing")
-    (definition,) = ast.parse(textwrap.dedent("".join(inspect.getblock(lines)))).body
+    source = textwrap.dedent("".join(inspect.getblock(lines)))
+    with _parsing:
+        (definition,) = ast.parse(source).body
     assert isinstance(definition, ast.FunctionDef)
     return definition.body
 

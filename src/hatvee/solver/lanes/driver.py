@@ -121,7 +121,7 @@ class Driver:
         entries: list[int] = []
         tables: list[int] = []
         firsts = [bundle.members.first for bundle in self._family.bundles]
-        orders = []
+        orders: list[np.ndarray] = []
         planes = 2 * self._family.layout.width  # after the state, and room to save some of it
         for k, (bundle, code) in enumerate(zip(self._family.bundles, self._codes, strict=True)):
             order = -1
