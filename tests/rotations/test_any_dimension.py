@@ -13,7 +13,7 @@ from scipy.stats import kstest, special_ortho_group
 
 import hatvee as hv
 from hatvee import SE, SO
-from hatvee.groups.son.exponential import FACTORS
+from hatvee.groups.son.exponential import FACTORS, SHORT_FACTORS
 
 PI = np.pi
 # The first angles of a rotation; the last one is repeated to fill the dimension.
@@ -77,21 +77,22 @@ def test_the_tangent_order_is_gtsams(n):
     assert_array_equal(SO(n).vee(SO(n).hat(tau)), tau)
 
 
-def test_the_factors_multiply_to_taylors_polynomial():
+@pytest.mark.parametrize(("factors", "degree"), [(FACTORS, 20), (SHORT_FACTORS, 8)])
+def test_the_factors_multiply_to_taylors_polynomial(factors, degree):
     product = np.ones(1)
-    for row in FACTORS:
+    for row in factors:
         product = np.convolve(product, row)
-    assert_allclose(product, [1 / math.factorial(k) for k in range(21)], rtol=2e-15)
+    assert_allclose(product, [1 / math.factorial(k) for k in range(degree + 1)], rtol=2e-15)
 
 
 @pytest.mark.parametrize("G", [SO(4), SO(5), SO(8), SE(4), SE(5)], ids=repr)
 def test_exp_against_mpmath(G, rng):
-    norms = np.array([0, 1e-200, 1e-8, 0.5, 1.39, 3, 30, 99, 1e3, 1e6])
+    norms = np.array([0, 1e-200, 1e-8, 0.0499, 0.5, 1.39, 3, 30, 99, 1e3, 1e6])
     taus = rng.standard_normal((len(norms), G.dof))
     taus *= (norms / np.linalg.norm(taus, axis=1))[:, None]
     with mpmath.workdps(30):
         exact = [np.array(mpmath.expm(mpmath.matrix(A)).tolist(), float) for A in G.hat(taus)]
-    for count in 8, 10:  # the largest norm in a batch may choose the method
+    for count in 9, 11:  # the largest norm in a batch may choose the method
         for tau, norm, batched, E in zip(taus, norms, G.exp(taus[:count]).as_matrix(), exact, strict=False):
             for ours in batched, G.exp(tau).as_matrix():  # rounding τ alone moves the angles by 1e-16 ‖τ‖
                 close(ours / abs(E).max(), E / abs(E).max(), 2e-15 * max(norm, 1))

@@ -151,6 +151,29 @@ def test_tracks_of_any_length_through_fixed_cameras_agree_with_scipy(rng):
         np.testing.assert_allclose(solution.covariance(points[k]), np.linalg.inv(fit.jac.T @ fit.jac), rtol=1e-3)
 
 
+@pytest.mark.parametrize("loss", [None, hv.Cauchy(1e-2)])
+def test_parts_with_different_numbers_of_rows_end_as_alone_to_the_bit(loss, rng):
+    """The cameras are data, so what the residual works out from them alone is computed once and kept."""
+    cameras = SE3.exp(rng.normal(0, [1, 1, 0.3, 0.1, 0.1, 0.1], (9, 6)))
+    truth = rng.standard_normal((21, 3)) + [0, 0, 6]
+    starts = truth + rng.normal(0, 2, truth.shape)
+    i, j = np.nonzero(np.arange(9)[:, None] < rng.integers(2, 10, 21))
+    seen = cameras[i].apply(truth[j])
+    pixels = seen[:, :2] / seen[:, 2:] + rng.normal(0, 1e-3, (len(i), 2))
+
+    def solve(rows):
+        problem = hv.Problem()
+        points = problem.variable(starts)
+        problem.add(reprojection, cameras[i[rows]], points[j[rows]], pixels[rows], loss=loss)
+        return problem.solve(), points
+
+    together, points = solve(j >= 0)
+    for k in range(21):
+        alone, own = solve(j == k)
+        assert together.outcome(points[k]) == alone.outcome(own[k])
+        assert (together[points[k]] == alone[own[k]]).all()
+
+
 def test_parts_of_several_variables_terms_and_fixed_coordinates_are_each_solved(rng):
     a, b = rng.standard_normal((2, 9, 2))
     problem = hv.Problem()

@@ -25,13 +25,13 @@ FACTORS = np.array(
 )
 REACH = 1.4  # up to this norm, the terms left out are below rounding
 # Likewise up to k = 8, which is enough for the short steps with which a search ends.
-_SHORT_FACTORS = np.array(
+SHORT_FACTORS = np.array(
     [
         [1.0, 0.4735058577556063, 0.04680620817014317, 0.007411671157903938, 0.0040072743985770515],
         [1.0, 0.5264941422443937, 0.203895731403123, 0.038065977895768204, 0.006189141255311622],
     ]
 )
-_SHORT_REACH = 0.05
+SHORT_REACH = 0.05
 _MOST_SQUARINGS = 24  # on tensors, where the count cannot depend on the numbers
 
 
@@ -74,8 +74,8 @@ def _exp_in_pieces(M: Array, norm: Array) -> Array:
 def exp_single(M: np.ndarray, norm: float, I: np.ndarray) -> np.ndarray:
     """The same for one NumPy matrix, where the time goes on the number of calls."""
     dot = np.ndarray.dot
-    if norm <= _SHORT_REACH:
-        return _taylor(M, _SHORT_FACTORS, I, np.array, dot)
+    if norm <= SHORT_REACH:
+        return _taylor(M, SHORT_FACTORS, I, np.array, dot)
     s = math.frexp(norm / REACH)[1]
     E = _taylor(M, _scaled_factors(s if s > 0 else 0), I, np.array, dot)
     for _ in range(s):
