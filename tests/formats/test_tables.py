@@ -317,3 +317,13 @@ def test_the_limit_on_a_line_holds_inside_a_compressed_file(save):
     for read in Trajectory.read, ImuLog.read, hv.PoseGraph.read, formats.read_bal:
         with pytest.raises(hv.LimitError, match="line 1: "):
             read(endless)
+
+
+def test_reading_leaves_long_doubles_their_precision(tmp_path):
+    path = tmp_path / "path.txt"
+    hv.Trajectory([0.5, 1.5], hv.SE3.exp(np.full((2, 6), 0.1))).write(path)
+    hv.Trajectory.read(path)
+    path.write_text(path.read_text() + "2.5 0 0 zero 0 0 0 1\n")
+    with pytest.raises(hv.InputError, match="'zero' is not a number"):
+        hv.Trajectory.read(path)
+    assert np.longdouble(1) + np.finfo(np.longdouble).eps > 1

@@ -14,6 +14,7 @@ import numpy as np
 
 from hatvee.errors import HatveeError, InputError, LimitError, every
 from hatvee.formats.compression import open_bytes
+from hatvee.formats.x87 import parsing_mode
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -58,7 +59,7 @@ def refusal(path: FilePath, line: int | None, cause: str) -> InputError:
 def _load(lines: Sequence[str], dtype: "DTypeLike", delimiter: str | None = None) -> np.ndarray:
     """The one parser of numbers. It raises ValueError, and gives a row for each line that is not blank."""
     # Asked for an integer, NumPy before 2.3 rounds "1.5" and only warns. Its warning must be an error.
-    with _warning_filters, warnings.catch_warnings(action="error", category=DeprecationWarning):
+    with _warning_filters, warnings.catch_warnings(action="error", category=DeprecationWarning), parsing_mode():
         return np.loadtxt(lines, dtype, comments=None, delimiter=delimiter, ndmin=1)
 
 

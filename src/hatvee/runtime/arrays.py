@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hatvee.errors import InputError
+from hatvee.errors import InputError, every
 from hatvee.expr import broadcast
 from hatvee.expr.nodes import Node
 from hatvee.expr.scalars import numpy_name
@@ -82,8 +82,9 @@ class Arrays:
         return lambda x: (ones @ x.reshape(_lead(x, len(shape)) + rows)).reshape(_lead(x, len(shape)) + shape[1:])
 
     def _take(self, index: np.ndarray) -> Callable[..., Any]:
-        run = slice(int(index.flat[0]), int(index.flat[-1]) + 1) if index.size else None
-        is_run = (np.diff(index.ravel()) == 1).all()
+        flat = index.ravel()
+        run = slice(flat.item(0), flat.item(-1) + 1) if index.size else None
+        is_run = every(flat[1:] - flat[:-1] == 1)
 
         def take(*parts: Any) -> Any:
             x = parts[0] if len(parts) == 1 else self.xp.concatenate(self._spread(parts, [1] * len(parts)), -1)
