@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from hatvee.native.kernels import Pointer, kernel
-from hatvee.native.kernels.basics import short_loop
 from hatvee.solver.lanes.state import NO_DOUBT, WITHIN_TOLERANCE, State
 
 # Only single numbers precede these fields, so their places are the same in every layout.
@@ -29,7 +28,6 @@ def read_variables(count: int, places: Pointer, size: int, params: Pointer, colu
     """`columns[:] = params[places].T`, for variables of this size."""
     for part in range(count):
         for k in range(size):
-            short_loop()
             columns[k * count + part] = params[places[part] * size + k]
 
 
@@ -38,7 +36,6 @@ def write_variables(count: int, places: Pointer, size: int, params: Pointer, col
     """`params[places] = columns.T`"""
     for part in range(count):
         for k in range(size):
-            short_loop()
             params[places[part] * size + k] = columns[k * count + part]
 
 

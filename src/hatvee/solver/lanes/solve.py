@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hatvee.native.kernels import Constant
 from hatvee.solver import stopping, trust_region
 from hatvee.solver.bounds import Box
 from hatvee.solver.lanes import state as codes
@@ -69,7 +70,8 @@ class Lanes:
             places = [own[order] for own in places]
         records = np.zeros((layout.smooth_width if self._is_lone else layout.head_width, len(parts)))
         for M, own, params, tangents in zip(layout.manifolds, places, layout.params, layout.tangents, strict=True):
-            read_variables(len(own), own, M.param_size, self._ledger.values[M], records[self._fields.point][params])
+            columns = records[self._fields.point][params]
+            read_variables(len(own), own, Constant(M.param_size), self._ledger.values[M], columns)
             if layout.partly_fixed:
                 records[self._fields.fixed][tangents] = system.space.fixed_mask(M).take(own, axis=0).T
             if layout.bounded:
@@ -97,7 +99,8 @@ class Lanes:
         layout = self._family.layout
         parts, all_places, records = cohort
         for M, places, params in zip(layout.manifolds, all_places, layout.params, strict=True):
-            write_variables(len(parts), places, M.param_size, ledger.values[M], records[self._fields.point][params])
+            columns = records[self._fields.point][params]
+            write_variables(len(parts), places, Constant(M.param_size), ledger.values[M], columns)
         standing = Standing(ledger.running, ledger.converged, ledger.iterations, ledger.cost, ledger.start_cost)
         return write_standing(len(parts), parts, records, standing)
 
