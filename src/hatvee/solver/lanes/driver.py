@@ -85,17 +85,19 @@ class Driver:
         )
         planes = 2 * layout.width + sum(code.planes * n for code, n in zip(self._codes, self._longest, strict=True))
 
-        def arguments(begin: int, end: int) -> tuple[object, ...]:
+        def arguments(begin: int, end: int, thread: int) -> tuple[object, ...]:
             """Those of one thread, with its own memory."""
             memory = np.empty((planes + 1) * LANES)
             integers = np.empty(len(self._codes) * COUNTS + (1 + max(self._longest)) * LANES, np.int64)
-            return method.flat, self._rows[smooth], job, begin, end, memory, integers
+            first_chunk = begin + (end - begin) * thread // workers
+            return method.flat, self._rows[smooth], job, begin, end, first_chunk, memory, integers
 
         rows_of_part = sum(self._longest) + 1
         workers = threads.count(most=min(len(parts) * rows_of_part // THREAD_WORK, chunks))
         at_once = workers * math.ceil(LONGEST_CALL / (CHUNK * rows_of_part))
         for begin in range(0, chunks, at_once):
-            run_parts.side_by_side([arguments(begin, min(begin + at_once, chunks)) for _ in range(workers)])
+            end = min(begin + at_once, chunks)
+            run_parts.side_by_side([arguments(begin, end, thread) for thread in range(workers)])
 
     def _table(self, bundle: Bundle, values: Values) -> list[int]:
         """The addresses and strides that `gather` takes."""

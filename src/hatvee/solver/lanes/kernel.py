@@ -78,13 +78,17 @@ class Job(NamedTuple):
 
 @kernel
 def run_parts(
-    method: Method, rows: Bundles, job: Job, begin: int, end: int, memory: Pointer, integers: Pointer
+    method: Method, rows: Bundles, job: Job, begin: int, end: int, first: int, memory: Pointer, integers: Pointer
 ) -> None:
-    """Do those of the chunks `begin:end` that no other thread has taken."""
+    """Do those of the chunks `begin:end` that no other thread has taken, going round from the `first`.
+
+    Threads should set out far apart, or they would keep writing to the same cache lines.
+    """
     state = at(memory, (-address_of(memory) & 8 * LANES - 1) // 8)  # on a vector's boundary
     counts = integers  # of rows, for each bundle
     room = at(integers, rows.bundles * COUNTS)
-    for chunk in range(begin, end):
+    for turn in range(first, first + end - begin):
+        chunk = turn if turn < end else begin + turn - end
         if not claim(at(job.taken, chunk)):
             continue
         for start in range(chunk * CHUNK, min((chunk + 1) * CHUNK, job.length), LANES):
