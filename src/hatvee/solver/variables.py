@@ -21,7 +21,7 @@ from hatvee.storage import version1
 
 T = TypeVar("T")
 
-COPIED = 2**17  # numbers whose copy repays waking a thread
+COPIED = 2**19  # numbers whose copy repays waking a thread
 
 
 def new_key() -> bytes:
