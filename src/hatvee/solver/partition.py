@@ -120,13 +120,13 @@ class Partition:
         owners = None
         for M, places in zip(group.manifolds, group.places, strict=True):
             if self._space.moves(M):
-                own = places if self._follows_places(M) else self.of_variables[M].take(places)
+                own = places if self.follows_places(M) else self.of_variables[M].take(places)
                 owners = own if owners is None else np.maximum(owners, own)
         if owners is None or not owners.ndim:
             return np.full(group.count, -1 if owners is None else owners)
         return np.ascontiguousarray(owners)
 
-    def _follows_places(self, M: type[Manifold]) -> bool:
+    def follows_places(self, M: type[Manifold]) -> bool:
         """Whether each variable's part is its place, as in a plain batch of problems. That spares a look-up."""
         blocks = self._space.blocks[M]
         return not self.joins_blocks and blocks[0] == 0 and blocks[-1] == len(blocks) - 1

@@ -149,10 +149,12 @@ def _family(system: System, parts: np.ndarray, wirings: list[list[np.ndarray | i
         or not all(step.program.line for step in layout.retractions)
     ):
         return None
-    return Family(layout, parts, [_places(rows, members, slot, parts) for rows, members, slot in holders], bundles)
+    return Family(layout, parts, [_places(system, *holder, parts) for holder in holders], bundles)
 
 
-def _places(rows: Rows, members: Members, slot: int, parts: np.ndarray) -> np.ndarray:
+def _places(system: System, rows: Rows, members: Members, slot: int, parts: np.ndarray) -> np.ndarray:
     """Where the variable in this slot of each part's rows is."""
+    if system.partition.follows_places(rows.manifolds[slot]):
+        return parts
     places = rows.places[slot]
     return places.take(members.at(members.first.take(parts))) if places.ndim else np.full(len(parts), places)
