@@ -290,7 +290,7 @@ class Function:
         self.do(f"store {x}, {pointer}, align 1")
 
     def store_whole(self, x: Value, pointer: Value) -> None:
-        """A store that LLVM cannot turn into a masked one, which is slow on some processors, if x keeps old lanes."""
+        """A store that LLVM can neither mask nor split. Either would delay a load of the vector that follows soon."""
         self.do(f"store volatile {x}, {pointer}, align 1")
 
     def prefetch(self, pointer: Value) -> None:

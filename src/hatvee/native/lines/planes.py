@@ -128,7 +128,7 @@ def _transpose(code: LaneFunction, items: list[ir.Value], size: int, target: ir.
         joined = code.concatenate(pieces, piece)
         for k in range(piece):
             plane = code.shuffle(joined, None, range(k, piece * LANES, piece))
-            code.store(plane, code.offset(target, start + k, code.vector))
+            code.store_whole(plane, code.offset(target, start + k, code.vector))
 
 
 class _Update(LineFunction):
