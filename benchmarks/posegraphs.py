@@ -105,7 +105,7 @@ def g2o_settings(name, patience):
 
     def settled_cost(optimizer):
         """The spanning tree differs from load to load, so a run may need more steps than the trial. They are free."""
-        optimizer.optimize(2)
+        optimizer.optimize(G2O_ITERATIONS)
         return cost(optimizer)
 
     def iterations_needed(start, limit):
