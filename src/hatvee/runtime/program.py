@@ -128,11 +128,7 @@ class Program:
     def _rest(self) -> Graph:
         from hatvee.runtime.fusing import fused
 
-        return fused(self.halves.rest, lambda chain: Program(chain)._run_chain)
-
-    def _run_chain(self, *arrays: np.ndarray) -> np.ndarray:
-        (result,) = self.run(arrays, arrays[0].dtype) or ()
-        return result
+        return fused(self.halves.rest)
 
     @lazy
     def _piece(self) -> int:

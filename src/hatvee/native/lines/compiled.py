@@ -87,12 +87,13 @@ class CompiledLine:
         if self.signature.summed:
             return self._add_up(inputs, count)
         outputs = [np.empty((count, *shape), self.signature.dtype) for shape in self.signature.outputs]
-        if not count:
-            return outputs
+        return None if count and self.fill(inputs, outputs, count) else outputs
+
+    def fill(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray], count: int) -> bool:
+        """Write these outputs, by the loop for long batches. True after a fault."""
         batch = _Batch([*inputs, *outputs], self.signature)
         pieces = self._pieces(count, threads.count(most=count // self.rows_per_thread))
-        faults = threads.run([partial(batch.run, self._long_loop, *rows) for rows in pieces])
-        return None if any(faults) else outputs
+        return any(threads.run([partial(batch.run, self._long_loop, *rows) for rows in pieces]))
 
     def run_grid(self, inputs: Sequence[np.ndarray], batch: Shape) -> Outputs | None:
         """Likewise for inputs that all begin with these batch axes, none of which is empty.
