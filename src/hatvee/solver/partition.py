@@ -234,20 +234,11 @@ def _number_trees(blocks: int, parents: Pointer) -> int:
 @kernel
 def _sort(count: int, owners: Pointer, parts: int, first: Pointer, order: Pointer) -> int:
     """A stable counting sort. It gives 0, and leaves `order` alone, if the owners are sorted already."""
-    part = -1
-    position = 0
-    while position < count:
-        owner = owners[position]
-        if owner != part:
-            if owner < part:
-                break
-            for later in range(part + 1, owner + 1):
-                first[later] = position
-            part = owner
-        position += 1
-    if position == count:
-        for later in range(part + 1, parts + 1):
-            first[later] = count
+    descents = 0
+    for thing in range(1, count):
+        descents += 1 if owners[thing] < owners[thing - 1] else 0
+    if not descents:
+        _find_firsts(count, owners, parts, first)
         return 0
 
     # Let first[k + 1] count part k, then mark its start, and then move to its end while the part is filled.
@@ -265,3 +256,19 @@ def _sort(count: int, owners: Pointer, parts: int, first: Pointer, order: Pointe
         order[first[k]] = thing
         first[k] += 1
     return 1
+
+
+@inline
+def _find_firsts(count: int, owners: Pointer, parts: int, first: Pointer) -> None:
+    """Where each part begins among sorted owners. It is sought as far on as the last one lay, which is often right."""
+    position = 0
+    stride = 0
+    for part in range(parts + 1):
+        before = position
+        position = min(position + stride, count)
+        while position > before and owners[position - 1] >= part:
+            position -= 1
+        while position < count and owners[position] < part:
+            position += 1
+        first[part] = position
+        stride = position - before
