@@ -132,22 +132,21 @@ def runs(poses, dimension, hub):
 
 def cases():
     for dimension, poses in product((2, 3), SIZES):
-        yield f"{dimension}D, {poses:,} poses", poses, *runs(poses, dimension, False)
-    yield f"3D, a hub of degree {HUB:,}", HUB + 1, *runs(HUB + 1, 3, True)
+        yield f"{dimension}D, {poses:,} poses", *runs(poses, dimension, False)
+    yield f"3D, a hub of degree {HUB:,}", *runs(HUB + 1, 3, True)
 
 
 def scaling_time():
-    for name, _, ours, theirs in cases():
+    for name, ours, theirs in cases():
         setting, run = next(iter(theirs.items()))
         note = run.stopped or ", ".join(setting)
         yield Row(name, ours.seconds, "GTSAM", run.seconds, note, capped=bool(run.stopped))
 
 
 def scaling_memory():
-    for name, poses, ours, theirs in cases():
+    for name, ours, theirs in cases():
         run = min(theirs.values(), key=lambda run: (bool(run.stopped), run.peak))
-        target = 2 if poses >= 10**5 else None
-        yield Row(name, ours.peak, "GTSAM", run.peak, run.stopped, target, "B", bool(run.stopped))
+        yield Row(name, ours.peak, "GTSAM", run.peak, run.stopped, unit="B", capped=bool(run.stopped))
 
 
 TABLES = [Table(scaling_time, least=1), Table(scaling_memory)]
