@@ -72,6 +72,23 @@ def test_logarithm(dtype, rng):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("function", "ulps"), [(np.expm1, 2), (np.log1p, 2), (np.tanh, 3)])
+@np.errstate(all="ignore")
+def test_functions_that_keep_their_digits_near_zero(function, ulps, dtype, rng):
+    info, compiled = np.finfo(dtype), Formula(function, ())
+    any_size = rng.choice([-1, 1], 20000) * 2 ** rng.uniform(info.minexp - info.nmant, info.maxexp - 1, 20000)
+    near_minus_one = -1 + 10 ** rng.uniform(np.log10(info.eps), 0, 2000)
+    x = np.concatenate([any_size, near_minus_one, rng.normal(size=20000), rng.uniform(-800, 800, 5000)]).astype(dtype)
+    exact = function(x.astype(np.longdouble))
+    finite = np.isfinite(exact.astype(dtype))
+    assert (abs(compiled(x) - exact) <= ulps * np.spacing(abs(exact).astype(dtype)))[finite].all()
+    np.testing.assert_array_equal(compiled(x)[~finite], exact.astype(dtype)[~finite])
+    special = np.array([0, -0.0, -1, np.inf, -np.inf, np.nan], dtype)
+    np.testing.assert_allclose(compiled(special), function(special), rtol=ulps * info.eps)
+    assert np.signbit(compiled(special)[:2]).tolist() == [False, True]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_a_users_products_are_rounded_as_in_numpy(dtype, rng):
     a = rng.normal(size=(1000, 1)).astype(dtype)
     np.testing.assert_array_equal(hv.jit(lambda a, b: np.sqrt(a * a - b * b))(a, a), 0)

@@ -44,6 +44,15 @@ def test_chains_share_a_pass_where_they_can(function, widths, dtype, rng):
                 assert_allclose(result[k], expected, rtol=20 * np.finfo(dtype).eps, atol=20 * np.finfo(dtype).eps)
 
 
+def test_numpy_raises_to_powers_between_passes(rng):
+    def cost(Y):
+        return np.sum(np.tanh((np.sin(2 * Y) ** 2 + 1) ** 0.7 / 3 - 1) * 2)
+
+    Y = rng.normal(size=SHAPE)
+    assert passes(cost, SHAPE) == [1, 1]
+    assert_allclose(Formula(cost, SHAPE)(Y), cost(Y), rtol=1e-13)
+
+
 def test_a_cost_and_its_gradient(rng):
     X = rng.normal(size=(9000, 4))
     labels = rng.choice([-1.0, 1.0], 9000)

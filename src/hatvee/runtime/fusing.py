@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _LARGE = 2**13  # numbers in an array
 _SHORTEST = 4  # operations in a chain that repay compiling it
 _MOST_CHAINS = 16  # in a graph; passes are compiled apart, and repeat what they have in common
+_LEFT_TO_NUMPY = "power", "log2", "log10"  # a line calls the C library for each number, and NumPy may use vectors
 
 
 class _Chain(NamedTuple):
@@ -55,7 +56,7 @@ def fused(graph: Graph) -> Graph:
 
 def _is_elementwise(node: Node) -> bool:
     is_arithmetic = node.detail is None and node.op not in ("input", "reshape", "broadcast")
-    return is_arithmetic and not any(node.ranks)
+    return is_arithmetic and not any(node.ranks) and node.op not in _LEFT_TO_NUMPY
 
 
 def _continues(arg: Node, node: Node) -> bool:

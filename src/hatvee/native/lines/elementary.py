@@ -1,10 +1,11 @@
-"""The graph's operations on vectors. Sine, cosine, arctangent, exp and log are inline polynomials, good to 2 ulp."""
+"""The graph's operations on vectors. Most elementary functions are inline polynomials, good to 2 ulp (tanh to 3)."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +29,7 @@ _INTRINSICS = {"absolute": "fabs", "floor": "floor", "sqrt": "sqrt"}
 
 _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487472")
 _LOG_TWO = Fraction("0.693147180559945309417232121458176568075500134360255254120680")
+_SATURATED = 20.0  # beyond this, tanh rounds to 1
 
 # Chebyshev fits of (atan(t)/t - 1)/t² in t², for |t| ≤ tan(π/8).
 _ARCTANGENT = {
@@ -54,20 +56,14 @@ def emit(code: LaneFunction, op: str, args: list[ir.Value]) -> ir.Value:
         return code.intrinsic(_INTRINSICS[op], *args)
     if op == "rounded_multiply":  # the fence is for Arm, where LLVM fuses any product into a sum that allows it
         return code.intrinsic("arithmetic.fence", code.binary("fmul", *args))
-    if op == "fmod":
-        return _fmod(code, *args)
     if op == "logical_not":
         return ~args[0]
     if op == "negative":
         return -args[0]
     if op == "where":
         return code.select(*args)
-    if op == "arctan2":
-        return _arctan2(code, *args)
-    if op == "exp":
-        return _exp(code, args[0])
-    if op == "log":
-        return _log(code, args[0])
+    if op in _WRITTEN_OUT:
+        return _WRITTEN_OUT[op](code, *args)
     if op in ("sin", "cos"):
         sine, cosine = code.once(("circle", args[0].name), lambda: _sine_and_cosine(code, args[0]))
         return sine if op == "sin" else cosine
@@ -125,7 +121,15 @@ def _sine_and_cosine(code: LaneFunction, angle: ir.Value) -> tuple[ir.Value, ir.
     return code.where(odd, k * cosine, sign * sine), code.where(odd, -(k * sine), sign * cosine)
 
 
-def _exp(code: LaneFunction, x: ir.Value) -> ir.Value:
+class _Exponential(NamedTuple):
+    """eˣ = (1 + excess) power"""
+
+    excess: ir.Value
+    power: ir.Value  # of two
+    is_extreme: ir.Value  # whether that is out of range, or x is NaN
+
+
+def _exponential(code: LaneFunction, x: ir.Value) -> _Exponential:
     info = np.finfo(code.dtype)
 
     # x = k log 2 + r, with log 2 in two pieces. The product of k with the first is exact.
@@ -133,13 +137,29 @@ def _exp(code: LaneFunction, x: ir.Value) -> ir.Value:
     short = round(_LOG_TWO * 2**12) / 2**12
     r = x - k * short - k * float(_LOG_TWO - Fraction(short))
     terms = 12 if code.scalar == ir.DOUBLE else 6
-    near_one = 1 + (r + r * r * _horner(r, [1 / math.factorial(n + 2) for n in range(terms)]))
+    excess = r + r * r * _horner(r, [1 / math.factorial(n + 2) for n in range(terms)])
 
     # The sum leaves k plus the exponent's bias in the last bits, and the shift makes that the exponent of 2ᵏ.
     biased = code.cast("bitcast", k + (2.0**info.nmant + info.maxexp - 1), ir.vector(code.lanes, f"i{info.bits}"))
     power = code.cast("bitcast", code.binary("shl", biased, info.nmant), code.vector)
-    ordinary = abs(k) < -info.minexp
-    return code.rarely(~ordinary, lambda: code.each("exp", x), near_one * power)
+    return _Exponential(excess, power, ~(abs(k) < -info.minexp))
+
+
+def _exp(code: LaneFunction, x: ir.Value) -> ir.Value:
+    excess, power, is_extreme = _exponential(code, x)
+    return code.rarely(is_extreme, lambda: code.each("exp", x), (1 + excess) * power)
+
+
+def _expm1(code: LaneFunction, x: ir.Value) -> ir.Value:
+    excess, power, is_extreme = _exponential(code, x)
+    usual = code.intrinsic("copysign", excess * power + (power - 1), x)  # the sum loses the sign of a zero
+    return code.rarely(is_extreme, lambda: code.each("expm1", x), usual)
+
+
+def _tanh(code: LaneFunction, x: ir.Value) -> ir.Value:
+    size = code.where(abs(x) > _SATURATED, _SATURATED, abs(x))
+    t = _expm1(code, size + size)
+    return code.intrinsic("copysign", t / (t + 2), x)
 
 
 def _log(code: LaneFunction, x: ir.Value) -> ir.Value:
@@ -159,6 +179,13 @@ def _log(code: LaneFunction, x: ir.Value) -> ir.Value:
     return code.rarely(~ordinary, lambda: code.each("log", x), usual)
 
 
+def _log1p(code: LaneFunction, x: ir.Value) -> ir.Value:
+    rounded = 1 + x
+    lost = x - (rounded - 1)
+    correction = code.where(abs(lost) > 0, lost / rounded, 0.0)  # none at -1 and at infinity
+    return code.intrinsic("copysign", _log(code, rounded) + correction, x)
+
+
 def _arctan2(code: LaneFunction, y: ir.Value, x: ir.Value) -> ir.Value:
     where = code.where
     steep = abs(y) > abs(x)
@@ -174,3 +201,14 @@ def _arctan2(code: LaneFunction, y: ir.Value, x: ir.Value) -> ir.Value:
     angle = where(steep, math.pi / 2 - angle, angle)
     angle = where(code.intrinsic("copysign", 1.0, x) < 0, math.pi - angle, angle)
     return code.intrinsic("copysign", angle, y)
+
+
+_WRITTEN_OUT: dict[str, Callable[..., ir.Value]] = {
+    "fmod": _fmod,
+    "exp": _exp,
+    "expm1": _expm1,
+    "tanh": _tanh,
+    "log": _log,
+    "log1p": _log1p,
+    "arctan2": _arctan2,
+}
