@@ -44,6 +44,19 @@ def test_chains_share_a_pass_where_they_can(function, widths, dtype, rng):
                 assert_allclose(result[k], expected, rtol=20 * np.finfo(dtype).eps, atol=20 * np.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize("length", [2**13, 2**13 + 1, 2**19 + 7])
+def test_a_pass_reads_a_view_to_its_very_end(length, rng):
+    def smooth(v):
+        return np.sqrt(np.exp(v * 2) + 1) / 3
+
+    def backwards(v):
+        return v[..., ::-1]
+
+    v = rng.normal(size=length)
+    step = hv.primitive(backwards, None, shape=length)
+    assert_allclose(hv.jit(lambda v: smooth(step(v)))(v), smooth(backwards(v)), rtol=1e-15)
+
+
 def test_numpy_raises_to_powers_between_passes(rng):
     def cost(Y):
         return np.sum(np.tanh((np.sin(2 * Y) ** 2 + 1) ** 0.7 / 3 - 1) * 2)

@@ -122,6 +122,7 @@ class _Pass:
         first = arrays[0]
         flat = [array.reshape(-1) for array in arrays]
         shared = tuple(k for k, numbers in enumerate(flat) if numbers.strides == (0,))
+        flat = [numbers if k in shared else np.ascontiguousarray(numbers) for k, numbers in enumerate(flat)]
         results = np.empty((len(self._line.outputs), first.size), first.dtype)  # so that each is contiguous
         self._kernel(first.dtype, len(arrays), shared).fill(flat, list(results), first.size)
         return results.T.reshape(*first.shape, len(results))
@@ -130,6 +131,6 @@ class _Pass:
         if (dtype, shared) not in self._kernels:
             from hatvee.native.lines import CompiledLine, Signature
 
-            signature = Signature(((),) * inputs, ((),) * len(self._line.outputs), dtype, shared=shared)
+            signature = Signature(((),) * inputs, ((),) * len(self._line.outputs), dtype, shared=shared, flat=True)
             self._kernels[dtype, shared] = CompiledLine(self._line, signature)
         return self._kernels[dtype, shared]

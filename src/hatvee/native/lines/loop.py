@@ -55,7 +55,7 @@ class _Loop(LineFunction):
         self.lane_rows = [self.intrinsic("smin", lane, count - 1) for lane in range(lanes)]  # counted from `first_row`
         last_start = self._end - self.intrinsic("smin", lanes, count)
         operands = [
-            _Operand(self, number, math.prod(shape), number in signature.shared)
+            _Operand(self, number, math.prod(shape), number in signature.shared, signature.flat)
             for number, shape in enumerate(signature.operands)
         ]
         self.inputs = operands[: len(signature.inputs)]
@@ -112,10 +112,11 @@ class _Loop(LineFunction):
 class _Operand:
     """Moves an operand between rows and lanes, in pieces of a few neighbouring numbers of each row."""
 
-    def __init__(self, code: _Loop, number: int, size: int, shared: bool):
+    def __init__(self, code: _Loop, number: int, size: int, shared: bool, flat: bool):
         self.code = code
         self.size = size
         self.shared = shared
+        self.flat = flat
         self.piece = 4 if size >= 4 else 2 if size >= 2 else 1
         # The last piece may overlap the one before, so that it ends with the row.
         self.starts = [min(start, size - self.piece) for start in range(0, size, self.piece)]
@@ -128,6 +129,8 @@ class _Operand:
         code = self.code
         if self.shared:
             return code.splat(code.load(code.scalar, code.offset(self._address, position, code.scalar)), code.lanes)
+        if self.flat:
+            return code.load(code.vector, self._places(0)[0])
         start = self.starts[position // self.piece]
         pieces = code.once((self, start), lambda: self._load_pieces(start))
         return code.shuffle(pieces, None, range(position - start, self.piece * code.lanes, self.piece))
@@ -135,6 +138,9 @@ class _Operand:
     def store(self, start: int, vectors: list[ir.Value]) -> None:
         """Store a piece of each row, from a vector for each of its numbers."""
         code = self.code
+        if self.flat:
+            code.store(vectors[0], self._places(0)[0])
+            return
         by_row = [k * code.lanes + lane for lane in range(code.lanes) for k in range(self.piece)]
         pieces = code.shuffle(self.code.concatenate(vectors, code.lanes), None, by_row)
         for lane, place in enumerate(self._places(start)):

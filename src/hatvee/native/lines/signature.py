@@ -18,6 +18,7 @@ class Signature(NamedTuple):
     packed: tuple[int, ...] = ()  # the outputs that are `bytes` for a single element
     summed: bool = False  # whether each output is one element, the sum over the rows
     shared: tuple[int, ...] = ()  # the inputs that are always one element
+    flat: bool = False  # whether all other operands are contiguous arrays of single numbers, longer than any vector
 
     @property
     def operands(self) -> tuple[Shape, ...]:
