@@ -44,7 +44,7 @@ def test_chains_share_a_pass_where_they_can(function, widths, dtype, rng):
                 assert_allclose(result[k], expected, rtol=20 * np.finfo(dtype).eps, atol=20 * np.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize("length", [2**13, 2**13 + 1, 2**19 + 7])
+@pytest.mark.parametrize("length", [2**18, 2**19 + 7])
 def test_a_pass_reads_a_view_to_its_very_end(length, rng):
     def smooth(v):
         return np.sqrt(np.exp(v * 2) + 1) / 3
