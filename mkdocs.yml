@@ -68,6 +68,7 @@ plugins:
         python:
           paths: [src]
           options:
+            extensions: [docs/doctests.py]
             show_root_heading: true
             show_root_full_path: false
             heading_level: 3

@@ -63,5 +63,6 @@ def test_every_public_name_has_an_example_and_is_in_the_reference():
 
 
 def test_the_manual_builds(tmp_path):
-    subprocess.run([sys.executable, "-m", "mkdocs", "build", "--strict", "-q", "-d", tmp_path], cwd=ROOT, check=True)
+    subprocess.run([sys.executable, "-m", "mkdocs", "build", "--strict", "-d", tmp_path], cwd=ROOT, check=True)
     assert "<math" in (tmp_path / "guide" / "index.html").read_text("utf-8")
+    assert "<blockquote>" not in (tmp_path / "reference" / "index.html").read_text("utf-8")  # a misread `>>>`
