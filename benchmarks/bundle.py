@@ -169,16 +169,18 @@ def bundle_memory():
 def bundle_growth():
     """The large plaza is not solved to its end, but until an iteration gains next to nothing."""
     small, file = ours("plaza"), file_of("large plaza")
-    large = Run(*apart(adjust_file, file, 0.0, SETTLED))
-    goal = large.costs[-1] * (1 + NEAR)
-    shared = Run(*apart(adjust_file, file, goal, threads=2))
-    last = len(shared.costs) - 1
-    agree("the large plaza on two threads", shared.costs, large.costs[: last + 1], 0)
+    # This run is not timed. The first to touch so much memory can take twice as long on a virtual machine.
+    goal = Run(*apart(adjust_file, file, 0.0, SETTLED)).costs[-1] * (1 + NEAR)
+    runs = {1: [], 2: []}
+    for _, threads in product(range(ROUNDS), runs):
+        runs[threads].append(Run(*apart(adjust_file, file, goal, threads=threads)))
+    large, shared = (min(runs[threads], key=lambda run: run.elapsed[-1]) for threads in runs)
+    agree("the large plaza on two threads", shared.costs, large.costs, 0)
     limit = "15 times the plaza of 1,000"
-    yield Row("A plaza of 5,000 cameras and 10 million sightings", large.seconds[last], limit, 15 * small.seconds[-1])
+    yield Row("A plaza of 5,000 cameras and 10 million sightings", large.seconds[-1], limit, 15 * small.seconds[-1])
     if peak_bytes():
-        yield Row("Its peak memory", large.peaks[last], limit, 15 * small.peaks[-1], unit="B")
-    yield Row("The same on two threads", shared.elapsed[last], "one thread", large.elapsed[last], target=1.5)
+        yield Row("Its peak memory", large.peaks[-1], limit, 15 * small.peaks[-1], unit="B")
+    yield Row("The same on two threads", shared.elapsed[-1], "one thread", large.elapsed[-1], target=1.5)
 
 
 def one_thread():
