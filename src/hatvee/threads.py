@@ -6,6 +6,7 @@ import os
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar, copy_context
 from functools import cache, partial
 from itertools import islice
 from typing import TYPE_CHECKING, TypeVar
@@ -17,10 +18,15 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_in_task = ContextVar("in_task", default=False)
+
 
 def count(most: int = sys.maxsize) -> int:
-    """How many threads to use, up to `most`: `HATVEE_THREADS`, or else the CPUs that this process may run on."""
-    return 1 if most <= 1 else min(most, _allowed())
+    """How many threads to use, up to `most`: `HATVEE_THREADS`, or else the CPUs that this process may run on.
+
+    Within a task of `run` it is 1. The others are busy, and work that was queued for them would hold its arrays.
+    """
+    return 1 if most <= 1 or _in_task.get() else min(most, _allowed())
 
 
 def _allowed() -> int:
@@ -40,6 +46,7 @@ def run(tasks: Sequence[Callable[[], T]]) -> list[T]:
     """
     if count(most=len(tasks)) == 1:
         return [task() for task in tasks]
+    tasks = [_marked(task) for task in tasks]
     futures = []
     try:
         for task in tasks[1:]:
@@ -52,6 +59,13 @@ def run(tasks: Sequence[Callable[[], T]]) -> list[T]:
         for future in futures:
             if not future.cancel():
                 future.exception()  # waits for it
+
+
+def _marked(task: Callable[[], T]) -> Callable[[], T]:
+    """The task in a copy of the caller's context, in which `count` knows that it is one."""
+    context = copy_context()
+    context.run(_in_task.set, True)
+    return lambda: context.run(task)
 
 
 def each(work: Callable[[T], object], items: Iterable[T], most: int = sys.maxsize) -> None:

@@ -21,6 +21,8 @@ def iterative(monkeypatch):
 
     def switch(room=False):
         monkeypatch.setattr("hatvee.sparse.satellites.CHUNK", 2000)
+        monkeypatch.setattr("hatvee.solver.iterative.BATCH", 1200)
+        monkeypatch.setattr("hatvee.solver.rows.SHORTEST_RUN", 1)
         monkeypatch.setattr("hatvee.sparse.schur.SHARE", 1)
         monkeypatch.setattr("hatvee.solver.iterative.MANY_NUMBERS", 0)
         monkeypatch.setattr("hatvee.solver.choice.DEAR", 0)

@@ -140,3 +140,12 @@ from hatvee import threads
 assert threads.run([threading.get_ident] * 3) == [threading.get_ident()] * 3 and threading.active_count() == 1
 """
     run(code, HATVEE_THREADS="1")
+
+
+def test_a_task_keeps_its_own_work_to_its_thread():
+    code = """
+from hatvee import threads
+assert threads.run([threads.count] * 3) == [1] * 3
+assert threads.run([threads.count]) == [3] and threads.count() == 3
+"""
+    run(code, HATVEE_THREADS="3")

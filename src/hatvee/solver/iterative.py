@@ -33,6 +33,7 @@ NO_TRACE = 1e-8  # a random force that moves the springs by less than this shows
 CHEAP = 1e9  # the work of a factor that is not worth avoiding
 FACTORS = 3  # that a solve will need, about
 MOST_ITERATIONS = 5000
+BATCH = 1 << 19  # numbers of J that are computed at once; with fewer, threads mostly wait for the GIL
 MANY_NUMBERS = 1 << 23  # in J, from which it is kept in float32
 FLOAT32_RANGE = 1e-60, 1e60  # of the diagonal of H, within which J loses nothing to the range of float32
 
@@ -83,7 +84,7 @@ class IterativeSolver:
         weights = point.weights[run.group]
         if weights is not None:
             weights = weights[run.rows]
-        for part, some in self._system.rows[run.group].picked(run.rows).parts():
+        for part, some in self._system.rows[run.group].picked(run.rows).parts(BATCH):
             r, J = map(np.ascontiguousarray, some.linearized(point.values))
             yield Batch(r, J, None if weights is None else np.ascontiguousarray(weights[part]))
 

@@ -18,7 +18,7 @@ from hatvee.solver.terms import Term
 
 RUN = 2**17  # numbers of the Jacobian that are computed at once
 SHORTEST_RUN = 256  # rows
-SQUARES = 8192  # rows whose squares are computed at once
+SQUARES = 2**15  # rows whose squares are computed at once; with fewer, threads mostly wait for the GIL
 
 
 class Residuals(NamedTuple):
@@ -63,7 +63,7 @@ class Rows:
 
     def squares(self, values: Values) -> np.ndarray:
         """The squared norms of the whitened residuals. Many rows go in runs, since their variables are gathered."""
-        if self.count <= 4 * SQUARES or self.runs_python:
+        if self.count <= 2 * SQUARES or self.runs_python:
             return self._squares(values)
         squares = np.empty(self.count)
 
@@ -107,10 +107,10 @@ class Rows:
 
     # Picking some of them
 
-    def parts(self) -> Iterator[tuple[slice, Rows]]:
+    def parts(self, numbers: int = RUN) -> Iterator[tuple[slice, Rows]]:
         """Runs of rows whose Jacobians fit in the cache. Those of all rows would take more memory than H."""
         jacobian_size = self.kernels.linearized.graph.outputs[1].size
-        length = max(RUN // jacobian_size, SHORTEST_RUN)
+        length = max(numbers // jacobian_size, SHORTEST_RUN)
         if self.count <= length:
             yield slice(None), self
             return
