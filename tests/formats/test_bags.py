@@ -154,6 +154,56 @@ def test_a_pair_of_frames_follows_the_tree(ros):
         Trajectory.read(bag, topic="/tf:map.lidar")
 
 
+def test_a_robot_has_its_own_static_transforms_and_moving_ones_overrule_them(ros1):
+    first, second = SE3.exp([[10, 0, 0, 0, 0, 0], [20, 0, 0, 0, 0, 1]])
+    odometry = list(map(ros1.tf, STAMPS, POSES))
+    bag = ros1.record(
+        {
+            "/a/tf_static": [ros1.tf(0, first, "map", "odom")],
+            "/b/tf_static": [ros1.tf(0, second, "map", "odom")],
+            "/a/tf": odometry + [ros1.tf(stamp, second, "map", "odom") for stamp in STAMPS],
+            "/b/tf": odometry,
+        }
+    )
+    for robot in "ab":
+        assert_is(Trajectory.read(bag, topic=f"/{robot}/tf:map.base"), second @ POSES)
+
+
+def test_a_frame_that_changes_its_parent_is_refused_if_poses_would_be_lost(ros1):
+    later = STAMPS + 10**10
+    parents = [
+        ros1.tf(stamp, X, parent)
+        for parent, stamps in [("odom", STAMPS), ("map", later), ("vicon", later)]
+        for stamp, X in zip(stamps, POSES, strict=True)
+    ]
+    bag = ros1.record({"/tf": parents, "/tf_static": [ros1.tf(0, POSES[1], "map", "odom")]})
+    with pytest.raises(hv.InputError, match=r"changes its parent \(/tf:map.base, /tf:odom.base\)"):
+        Trajectory.read(bag, topic="/tf:map.base")
+    assert_is(Trajectory.read(bag, topic="/tf:vicon.base"), stamps=later)
+
+
+def test_a_topic_with_two_bodies_is_read_one_at_a_time(ros1):
+    bodies = [("drone", POSES), ("wand", POSES.inverse())]
+    messages = [ros1.transform(STAMPS[k], poses[k], "world", body) for k in range(5) for body, poses in bodies]
+    bag = ros1.record({"/vicon": messages})
+    for topic in None, "/vicon", "/vicon:world.car":
+        with pytest.raises(hv.InputError, match="name one of /vicon:world.drone, /vicon:world.wand"):
+            Trajectory.read(bag, topic=topic)
+    assert_is(Trajectory.read(bag, topic="/vicon:world.wand"), POSES.inverse())
+
+
+def test_an_imu_that_breaks_the_conventions_of_ros(ros1):
+    in_g, no_gyro = ([ros1.imu(stamp, SE3.exp([0, 0, z, 0, 0, 0])) for stamp in STAMPS] for z in (1, 9.8))
+    for message in no_gyro:
+        message.angular_velocity_covariance[0] = -1
+    bag = ros1.record({"/lidar/imu": in_g, "/accel": no_gyro})
+    with pytest.raises(hv.InputError, match="reads about 1, .*accel_unit"):
+        ImuLog.read(bag, topic="/lidar/imu")
+    assert_allclose(ImuLog.read(bag, topic="/lidar/imu", accel_unit="g").accel, [[0, 0, 9.80665]] * 5)
+    with pytest.raises(hv.InputError, match="/accel marks a sensor as absent"):
+        ImuLog.read(bag, topic="/accel")
+
+
 def test_a_damaged_bag_is_refused_by_name(ros):
     ros.record({"/odom": ros.odometry})
     whole = ros.file.read_bytes()
@@ -184,8 +234,8 @@ def test_other_refusals(ros1, monkeypatch):
     bag = ros1.record({"/imu": ros1.imu})
     with pytest.raises(hv.InputError, match=r"no topic has poses; the bag holds /imu \(sensor_msgs/msg/Imu\)"):
         Trajectory.read(bag)
-    with pytest.raises(hv.InputError, match="takes no gyro_unit"):
-        ImuLog.read(bag, gyro_unit="deg/s")
+    with pytest.raises(hv.InputError, match="takes no time_unit"):
+        ImuLog.read(bag, time_unit="s")
     with pytest.raises(hv.InputError, match="missing.bag: cannot be read: No such file"):
         ImuLog.read(bag.with_name("missing.bag"))
     monkeypatch.setitem(sys.modules, "rosbags.highlevel", None)

@@ -25,12 +25,15 @@ COLUMNS = {
     "s": [f"1700000000.{5 * k:02}" for k in range(4)],
     "sec": STAMPS // 10**9,
     "nsec": STAMPS % 10**9,
+    "usec": STAMPS % 10**9 // 1000,
+    "state": ["RTK fixed", "waiting for a fix", "", "fixed"],
     "late": STAMPS + 1_000_000,
     "n": range(4),
     "map": ["map"] * 4,
     "blank": ["", "7", "", ""],
     **dict(zip("xyz", POSITIONS.T, strict=True)),
     **dict(zip(["X", "Y", "Z"], 1000 * POSITIONS.T, strict=True)),
+    **dict(zip(["xft", "yft", "zft"], POSITIONS.T / 0.3048, strict=True)),
     **dict(zip(["qx", "qy", "qz", "qw"], ROTATIONS.as_quat().T, strict=True)),
     **dict(zip(["roll", "pitch", "yaw"], np.degrees(ANGLES).T, strict=True)),
 }
@@ -75,6 +78,21 @@ READABLE = {
     "pandas": table(f"n s {W_FIRST} blank", ",", ",Time,PosX,PosY,PosZ,QuatW,QuatX,QuatY,QuatZ,fix"),
     "q0": table(f"us {W_FIRST}", ",", "timestamp,x,y,z,q[0],q[1],q[2],q[3]"),
     "split stamps": table(f"sec nsec {W_LAST}", ",", "sec,nanosec,x,y,z,qx,qy,qz,qw"),
+    "split stamps in words": table(f"sec nsec {W_LAST}", ",", "Seconds,NanoSeconds,x,y,z,qx,qy,qz,qw"),
+    "split microseconds": table(f"sec usec {W_LAST}", ",", "stamp (s),stamp (us),x,y,z,qx,qy,qz,qw"),
+    "a latency": table(f"s n {W_LAST} n", ",", "t,time_ms,x,y,z,qx,qy,qz,qw,time_us"),
+    "an epoch": table(f"ms {W_LAST}", ",", "time (unix ms),x,y,z,qx,qy,qz,qw"),
+    "mostly text": table(f"map s {W_LAST}" + " state" * 9, ",", "robot,t,x,y,z,qx,qy,qz,qw" + ",note" * 9),
+    "text between tabs": table(
+        f"s state blank {W_LAST} n", "\t", "t state note x y z qx qy qz qw n".replace(" ", "\t")
+    ),
+    "nothing before a tab": table(f"blank s {W_LAST} n", "\t", "note t x y z qx qy qz qw n".replace(" ", "\t")),
+    "w first by an unknown name": table(f"s {W_FIRST}", ",", "Time,PosX,PosY,PosZ,AttW,AttX,AttY,AttZ"),
+    "a real part": table(f"s {W_FIRST}", ",", "t,x,y,z,real,i,j,k"),
+    "units on unknown names": table("s X Y Z qx qy qz qw", ",", "t,tool_x_mm,tool_y_mm,tool_z_mm,a,b,c,d"),
+    "one unit for a vector": table("s X Y Z roll pitch yaw", " ", "# time x y z (mm) roll pitch yaw (deg)"),
+    "a short row of units": table("s qx qy qz qw xft yft zft", " ", "t qx qy qz qw x y z\ns ft ft ft"),
+    "a unit in a remark": table(f"s {W_LAST}", " ", f"# t {W_LAST}\n# accuracy about 2 cm from RTK base station"),
     "units": table("ms roll pitch yaw X Y Z", ";", "Time [ms];Roll (°);Pitch (°);Yaw (°);x_mm;y_mm;z_mm"),
     "a row of units": table(
         "us X Y Z roll pitch yaw", "\t", "t\tx\ty\tz\troll\tpitch\tyaw\nµs\tmm\tmm\tmm\tdeg\tdeg\tdeg"
@@ -96,6 +114,11 @@ def test_columns_and_units_serve_the_rest(save):
     assert_is_the_path(Trajectory.read(file, columns="_ qw qx qy qz x[mm] y[mm] z[mm] t", time_unit="us"))
     file = save(table("s X Y Z qw qx qy qz", ",", "t,x [mm],y [mm],z [mm],qx,qy,qz,qw"))
     assert_is_the_path(Trajectory.read(file, columns=["t", *W_FIRST.split()]))
+
+
+def test_a_row_of_units_serves_listed_columns(save):
+    file = save(table("s X Y Z qx qy qz qw", ",", "Zeit,a,b,c,d,e,f,h\ns,mm,mm,mm,-,-,-,-"))
+    assert_is_the_path(Trajectory.read(file, columns=f"t {W_LAST}"))
 
 
 def test_positions_or_rotations_alone(save):
@@ -133,7 +156,21 @@ def test_an_estimator_starts_at_the_identity(save, content):
         (table(f"s {W_LAST} n"), {}, "line 1: .*9 numbers.*give columns"),
         (table("s x y z", ",", "time,lat,lon,alt"), {}, "latitudes"),
         (table("s x y z", ",", "week,x,y,z"), {}, "no column as the time"),
-        (table("s x y z", ",", "t,x [ft],y [ft],z [ft]"), {}, "the unit 'ft'"),
+        (table("s x y z", ",", "t,x [yd],y [yd],z [yd]"), {}, "the unit 'yd'"),
+        (table("s x y z", ",", "t,x,y,z\n[s],[in],[in],[in]"), {}, "the unit 'in'"),
+        (table("s x y z", ",", "t [min],x,y,z"), {}, "the unit 'min'"),
+        (table("us x y z", ",", "t [µs],x,y,z").encode("cp1252"), {}, "which must be one of s, ms"),
+        (table("s x y yaw", ",", "t,x,y,yaw\ns,m,m,°").encode("cp1252"), {}, "which must be one of rad, deg"),
+        (table("s x y z", ",", "t,x [m],y,z [mm]"), {}, "y has no unit"),
+        (table("sec us x y z", ",", "sec,usec,x,y,z"), {}, "no fraction of a second"),
+        (table(f"s {W_LAST}", ",", "t,gps_lat,gps_lon,gps_alt,qx,qy,qz,qw"), {}, "latitudes"),
+        (table(f"s {W_LAST}", ",", "t,north,east,down,qx,qy,qz,qw"), {}, "not the next column as z"),
+        (table("s z x y", ",", "t,GpsAltitude,x,y"), {}, "not 'GpsAltitude' as z"),
+        (table("s roll pitch yaw", ",", "t,roll_angle,pitch_angle,yaw"), {}, "not 'roll_angle' as roll"),
+        (table("n s x y z", " ", "t x y z"), {}, "4 names .* 5 fields, so the first may be the number of the row"),
+        (table("s state n x y z", " ", "t state sats x y z"), {}, "6 names .* 7 fields"),
+        (table("s n x y z n", " ", "t frame id x y z speed"), {}, "7 names .* 6 fields"),
+        ("x y solve_time\n" + "".join(f"{k} 0 0.{k * 37 % 100:02}\n" for k in range(99)), {}, "is not the time"),
         (table("s x y z", ",", "t,x,y,height"), {}, "not the next column as z"),
         (table("s x y z qx qy qz", ",", "t,x,y,z,qx,qy,qz"), {}, "only qx qy qz of a rotation"),
         (table("s x y z qx qy qz", ",", "t,x,y,z,phi,theta,psi"), {}, "only roll of a rotation"),
@@ -209,6 +246,7 @@ X_IO = ",".join(["Time (us)", *(f"Gyroscope {a} (deg/s)" for a in "XYZ"), *(f"Ac
         ("t,ax,ay,az,wx,wy,wz\n" + samples(NANOSECONDS, ACCEL_FIRST), {}),
         ("t_us,accX_mg,accY_mg,accZ_mg,gyrX_dps,gyrY_dps,gyrZ_dps\n" + samples(MICROSECONDS, "0,0,1000,0,0,90"), {}),
         (X_IO.replace("Gyroscope", "Rate").replace("Accel", "F") + "\n" + samples(MICROSECONDS, "0,0,90,0,0,1"), {}),
+        ("t,gx [deg/s],gy,gz,ax [g],ay,az\n" + samples(SECONDS, "0,0,90,0,0,1"), {}),
         (samples(NANOSECONDS, ACCEL_FIRST), {"columns": "t ax ay az gx gy gz"}),
         (
             samples(SECONDS, "ok,0,0,1,0,0,90,25"),

@@ -19,9 +19,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from hatvee.errors import InputError, every
-from hatvee.formats import clock
+from hatvee.formats import clock, units
 from hatvee.formats.compression import open_bytes, split_ending
-from hatvee.formats.imu import ImuFile
+from hatvee.formats.frames import Transform, Tree, is_static_topic
+from hatvee.formats.imu import ImuFile, check_assumed_units
 from hatvee.formats.text import FilePath, inert, reading, refusal
 from hatvee.formats.trajectory import TrajectoryFile, check_quaternions
 
@@ -56,6 +57,7 @@ TF_TYPES = "tf2_msgs/msg/TFMessage", "tf/msg/tfMessage"
 IMU_TYPE = "sensor_msgs/msg/Imu"
 GYRO = _numbers(xyz="angular_velocity")
 ACCEL = _numbers(xyz="linear_acceleration")
+ABSENT = -1  # the first number in the covariance of a sensor that gives no readings
 
 
 class Link(NamedTuple):
@@ -70,26 +72,36 @@ def read_bag_poses(path: FilePath, topic: str | None = None, progress: Progress 
     """The links whose product is the trajectory of a topic, or of a pair of frames such as "/tf:map.base_link"."""
     with _open_bag(path, progress) as bag:
         topics = bag.topics_of(POSE_TYPES)
-        if topic is not None and (found := _find(topic, topics)):
-            return [Link(_read_topic(bag, found))]
+        name, _, pair = (topic or "").partition(":")
+        if found := _find(name, topics):
+            return [Link(_read_topic(bag, found, pair))]
 
         tf_topics = bag.topics_of(TF_TYPES)
-        tf_topic, _, pair = (topic or "").partition(":")
-        if found := _find(tf_topic, tf_topics):
-            tf_topics = [name for name in tf_topics if name == found or _is_static(name)]
+        if found := _find(name, tf_topics):
+            static = _find(f"{found}_static", tf_topics) or _find("/tf_static", tf_topics)
+            tf_topics = [found] if static is None or is_static_topic(found) else [found, static]
         transforms = _read_transforms(bag, tf_topics)
         if found and pair:
             return _chain(bag, transforms, pair)
 
-        moving = [transform for transform in transforms if not _is_static(transform.topic)]
+        moving = [transform for transform in transforms if not is_static_topic(transform.topic)]
         choices = ([] if found else topics) + [transform.name for transform in moving]
         if len(choices) != 1 or (topic is not None and not found):
             raise bag.no_choice(None if found else topic, "poses", choices)
         return [Link(transforms[moving[0]].poses(bag, choices[0]) if moving else _read_topic(bag, topics[0]))]
 
 
-def read_bag_imu(path: FilePath, topic: str | None = None, progress: Progress | None = None) -> ImuFile:
-    """The samples of a topic, or of the only topic that has any."""
+def read_bag_imu(
+    path: FilePath,
+    topic: str | None = None,
+    progress: Progress | None = None,
+    *,
+    gyro_unit: str | None = None,
+    accel_unit: str | None = None,
+) -> ImuFile:
+    """The samples of a topic, or of the only topic that has any. ROS asks for SI units, but some drivers write g."""
+    gyro_unit = units.unit_option("gyro_unit", gyro_unit, units.TURN_RATE)
+    accel_unit = units.unit_option("accel_unit", accel_unit, units.ACCELERATION)
     with _open_bag(path, progress) as bag:
         topics = bag.topics_of([IMU_TYPE])
         only = topics[0] if len(topics) == 1 else None
@@ -98,9 +110,15 @@ def read_bag_imu(path: FilePath, topic: str | None = None, progress: Progress | 
             raise bag.no_choice(topic, "IMU samples", topics)
         rows = _Rows()
         for _, message in bag.messages([found]):
+            if ABSENT in (message.angular_velocity_covariance[0], message.linear_acceleration_covariance[0]):
+                raise refusal(path, None, f"the topic {inert(found)} marks a sensor as absent; it must have both")
             rows.add(message, GYRO(message) + ACCEL(message))
         stamps, values = rows.checked(bag, found)
-        return ImuFile(stamps, values[:, :3], values[:, 3:])
+        gyro = values[:, :3] * units.TURN_RATE[gyro_unit or "rad/s"].size
+        accel = values[:, 3:] * units.ACCELERATION[accel_unit or "m/s^2"].size
+        imu = ImuFile(stamps, gyro, accel)
+        check_assumed_units(imu, gyro_unit, accel_unit, _refusal_in(bag, found))
+        return imu
 
 
 # The bag
@@ -198,8 +216,6 @@ class _Rows:
     def checked(self, bag: _Bag, topic: str, is_static: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """The stamps, and a row of numbers for each."""
         refuse = _refusal_in(bag, topic)
-        if not self.stamps:
-            raise refusal(bag.path, None, f"the topic {inert(topic)} has no poses")
         stamps = np.array(self.stamps)
         values = np.array(self.numbers).reshape(len(stamps), -1)
         if not every(is_finite := np.isfinite(values).all(axis=1)):
@@ -221,71 +237,61 @@ def _refusal_in(bag: _Bag, topic: str) -> clock.Refusal:
     return lambda row, cause: refusal(bag.path, None, f"message {row + 1} of {inert(topic, 120)}: {cause}")
 
 
-def _read_topic(bag: _Bag, topic: str) -> TrajectoryFile:
+def _read_topic(bag: _Bag, topic: str, pair: str = "") -> TrajectoryFile:
+    """The poses of a topic. If its messages have different frames, `pair` picks those of "world.body"."""
     message_type = str(bag.reader.topics[topic].msgtype)
     messages = (message for _, message in bag.messages([topic]))
     if message_type == PATH:  # each message holds the whole path so far
         _, _, last = deque(bag.serialized([topic]), maxlen=1)[0]
         path: Message = bag.reader.deserialize(last, PATH)
         messages = (pose for pose in path.poses)
-    rows = _Rows()
+    by_frames: dict[str, _Rows] = defaultdict(_Rows)
     for message in messages:
-        rows.add(message, POSE_TYPES[message_type](message))
-    return rows.poses(bag, topic)
+        frames = () if message_type == PATH else (message.header.frame_id, getattr(message, "child_frame_id", ""))
+        by_frames[_pair_of(*frames)].add(message, POSE_TYPES[message_type](message))
+
+    if not by_frames:
+        raise refusal(bag.path, None, f"the topic {inert(topic)} has no poses")
+    wanted = _pair_of(*pair.split(".", 1))
+    if not pair and len(by_frames) == 1:
+        (wanted,) = by_frames
+    elif not pair or wanted not in by_frames:
+        cause = f"has no poses in the frames '{inert(pair)}'" if pair else "has poses in different frames"
+        choices = _listed([f"{topic}:{frames}" for frames in by_frames])
+        raise refusal(bag.path, None, f"the topic {inert(topic)} {cause}; name one of {choices}")
+    return by_frames[wanted].poses(bag, topic)
+
+
+def _pair_of(world: str = "", body: str = "") -> str:
+    return f"{world.lstrip('/')}.{body.lstrip('/')}"
 
 
 # The tree of frames
 
 
-class _Transform(NamedTuple):
-    """The poses of the frame `child` in the frame `parent`."""
-
-    topic: str
-    parent: str
-    child: str
-
-    @property
-    def name(self) -> str:
-        return f"{self.topic}:{self.parent}.{self.child}"
-
-
-def _is_static(topic: str) -> bool:
-    return topic.endswith("tf_static")
-
-
-def _read_transforms(bag: _Bag, topics: list[str]) -> dict[_Transform, _Rows]:
-    transforms: dict[_Transform, _Rows] = defaultdict(_Rows)
+def _read_transforms(bag: _Bag, topics: list[str]) -> dict[Transform, _Rows]:
+    transforms: dict[Transform, _Rows] = defaultdict(_Rows)
     for topic, message in bag.messages(topics):
         for stamped in message.transforms:
-            transform = _Transform(topic, stamped.header.frame_id.lstrip("/"), stamped.child_frame_id.lstrip("/"))
+            transform = Transform(topic, stamped.header.frame_id.lstrip("/"), stamped.child_frame_id.lstrip("/"))
             transforms[transform].add(stamped, TRANSFORM_STAMPED(stamped))
     return transforms
 
 
-def _chain(bag: _Bag, transforms: dict[_Transform, _Rows], pair: str) -> list[Link]:
-    """The links from the first frame of "world.body" to the second, by a breadth-first search."""
+def _chain(bag: _Bag, transforms: dict[Transform, _Rows], pair: str) -> list[Link]:
+    """The links from the first frame of "world.body" to the second."""
     world, _, body = (frame.lstrip("/") for frame in pair.partition("."))
-    neighbours = defaultdict(list)
-    for transform in transforms:
-        neighbours[transform.parent].append((transform.child, transform))
-        neighbours[transform.child].append((transform.parent, transform))
-
-    reached_from: dict[str, tuple[str, _Transform]] = {}
-    waiting = deque([world])
-    while waiting:
-        frame = waiting.popleft()
-        for neighbour, transform in neighbours[frame]:
-            if neighbour != world and neighbour not in reached_from:
-                reached_from[neighbour] = frame, transform
-                waiting.append(neighbour)
-    if body not in reached_from:
+    tree = Tree({transform: rows.stamps for transform, rows in transforms.items()})
+    route = tree.route(world, body)
+    if route is None:
         known = _listed([transform.name for transform in transforms])
         raise refusal(bag.path, None, f"no transforms join the frames '{inert(pair)}'; the bag has {known}")
 
     links = []
-    while body != world:
-        body, transform = reached_from[body]
-        is_static = _is_static(transform.topic)
-        poses = transforms[transform].poses(bag, transform.name, is_static)
-        links.append(Link(poses, is_static, is_inverted=transform.child == body))
-    return links[::-1]
+    for transform, is_inverted in route:
+        if (rival := tree.other_parent(transform)) and tree.route(world, body, without=transform):
+            both = _listed([transform.name, rival.name])
+            raise refusal(bag.path, None, f"a frame changes its parent ({both}); each must keep one throughout")
+        is_static = is_static_topic(transform.topic)
+        links.append(Link(transforms[transform].poses(bag, transform.name, is_static), is_static, is_inverted))
+    return links

@@ -1,4 +1,4 @@
-"""What a column of times shows about itself: its unit, lost digits, and a second run after the first."""
+"""What a column of times shows about itself: its unit, lost digits, a second run, or that it is no clock."""
 
 from collections.abc import Callable
 
@@ -12,6 +12,7 @@ Refusal = Callable[[int, str], InputError]  # makes the error for a row and a ca
 
 DATES = 0.9e9, 4.2e9  # seconds since 1970, from the year 1998 to 2103
 MAX_REPEATS = 20  # rows to a stamp, on average
+SHUFFLED = 3  # sorting by a column that is no clock makes the path at least so many times longer
 LEAST_OVERLAP = 3, 20  # rows in which two runs must overlap, in a short file and in a long one
 
 
@@ -73,15 +74,26 @@ def check_one_run(stamps: np.ndarray, parts: list[np.ndarray], refusal: Refusal)
     Rows that are merely out of order pass: either few of them overlap, or sorting makes the `parts` smoother.
     """
     row = _restart(stamps)
-    if row is None:
+    if row is None or _stretch_by_sorting(stamps, parts) <= 0.8:
         return
+    back = (int(stamps[row - 1]) - int(stamps[row])) * 1e-9
+    raise refusal(row, f"the time goes back by {back:.6g} s and runs on from there; split the two runs into two files")
+
+
+def check_is_clock(stamps: np.ndarray, parts: list[np.ndarray], refusal: Refusal) -> None:
+    """Refuse times that jump about while the `parts` run smoothly, as a column of durations does."""
+    back = np.flatnonzero(stamps[1:] < stamps[:-1])
+    if len(back) > max(len(stamps) / 20, 5) and _stretch_by_sorting(stamps, parts) > SHUFFLED:
+        cause = f"the time goes back {len(back):,} times, while the rows follow on from each other"
+        raise refusal(back[0] + 1, f"{cause}, so that column is not the time; give columns")
+
+
+def _stretch_by_sorting(stamps: np.ndarray, parts: list[np.ndarray]) -> float:
+    """The length of the path in the order of time, over that in the file's order. It is 0 if nothing moves."""
     values = np.hstack([part.reshape(len(stamps), -1) for part in parts])
     in_time = values[np.argsort(stamps, kind="stable")]
     with np.errstate(all="ignore"):
-        if abs(np.diff(in_time, axis=0)).sum() <= 0.8 * abs(np.diff(values, axis=0)).sum():
-            return
-    back = (int(stamps[row - 1]) - int(stamps[row])) * 1e-9
-    raise refusal(row, f"the time goes back by {back:.6g} s and runs on from there; split the two runs into two files")
+        return float(abs(np.diff(in_time, axis=0)).sum() / (abs(np.diff(values, axis=0)).sum() or 1.0))
 
 
 def _restart(stamps: np.ndarray) -> int | None:

@@ -1,10 +1,9 @@
-"""What a table's columns hold, from the names in its header or in `columns=`.
+"""What a table's column holds, from its name in a header or in `columns=`.
 
 Each quantity has one short name, such as `qx`. A header may call it `q_RS_x []` or `field.pose.orientation.x`.
 """
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -21,9 +20,10 @@ GYRO_BIAS = "bgx", "bgy", "bgz"
 ACCEL_BIAS = "bax", "bay", "baz"
 GYRO = "gx", "gy", "gz"
 ACCEL = "ax", "ay", "az"
+VECTORS = POSITION, EULER, VELOCITY, GYRO_BIAS, ACCEL_BIAS, GYRO, ACCEL  # that have units
 
 UNITS = {
-    "t": units.TIME,
+    **dict.fromkeys(("t", "fraction"), units.TIME),  # as in "sec, nanosec"
     **dict.fromkeys(POSITION, units.LENGTH),
     **dict.fromkeys(EULER, units.ANGLE),
     **dict.fromkeys(VELOCITY, units.SPEED),
@@ -63,7 +63,6 @@ BRACKETS = re.compile(r"[\[(]([^\[\]()]*)[\])]")
 INDEX = re.compile(r"[wxyzWXYZ0-3]")  # in brackets, as in q[0], this is no unit
 WORD_AND_UNIT = re.compile(r"[^\s\[(]+(?:\s*[\[(][^\[\]()]*[\])])?")
 MAX_LABEL = 100  # characters; anything longer is no column's name
-MAX_NAMES = 1000  # that are looked at in one line
 
 
 class Column(NamedTuple):
@@ -91,7 +90,7 @@ def columns_option(names: str | Sequence[str], allowed: Sequence[str]) -> Column
     for place, label in enumerate(labels):
         if label == "_":
             continue
-        name, unit = _quantity(label)
+        name, unit = quantity(label)
         if name is None or name not in allowed:
             raise InputError(f"columns has '{inert(label)}'; each name must be _ or one of {' '.join(allowed)}")
         if name in columns:
@@ -100,91 +99,10 @@ def columns_option(names: str | Sequence[str], allowed: Sequence[str]) -> Column
     return columns
 
 
-class Header(NamedTuple):
-    """The line above the rows that names the most columns."""
-
-    columns: Columns  # those whose names are known
-    labels: list[str]  # all of its names
-
-    def units(self) -> dict[int, Column]:
-        """By their places, the columns that have a known unit in brackets, whatever their names."""
-        columns = [Column(place, _quantity(label)[1], label) for place, label in enumerate(self.labels)]
-        return {c.place: c for c in columns if any(units.find_unit(c.unit, kind) for kind in units.KINDS)}
-
-
-def find_header(lines: list[str], width: int) -> Header:
-    """The header among the lines above rows of `width` fields. A line of units below it counts as well."""
-    best = Header({}, [])
-    for line in lines:
-        for labels in _splits(line):
-            header = _header(labels, width)
-            is_header = len(header.columns) > 1 or (len(labels) == width and (header.columns or header.units()))
-            if is_header and len(header.columns) >= len(best.columns):
-                best = header
-            elif len(labels) == len(best.labels):
-                best = _with_units(best, labels)
-    return best
-
-
-def _splits(line: str) -> list[list[str]]:
-    """The ways to split a line into names. People write a header with spaces above rows with commas, too."""
-    line = line.replace('"', "").strip(" ").lstrip("#%/ ")
-    line = line.rpartition(": ")[2]  # after a label such as "format: "
-    splits = [WORD_AND_UNIT.findall(line.replace(",", " "))]
-    splits += [[label.strip() for label in line.split(mark)] for mark in "\t;," if mark in line]
-    return [labels[:MAX_NAMES] for labels in splits]
-
-
-def _header(labels: list[str], width: int) -> Header:
-    quantities = [_quantity(label) for label in labels]
-    known = [place for place, (name, _) in enumerate(quantities) if name]
-    if len(known) == width:  # any other words are those of a sentence around the names
-        labels = [labels[place] for place in known]
-        quantities = [quantities[place] for place in known]
-    found = [(name, Column(place, unit, labels[place])) for place, (name, unit) in enumerate(quantities) if name]
-
-    # A name that stands twice says nothing, and nor do q1, q2 and q3 unless there is a q0.
-    counts = Counter(name for name, _ in found)
-    columns = {name: column for name, column in found if counts[name] == 1 and name != "t"}
-    if "qw" not in columns:
-        columns = {name: column for name, column in columns.items() if not re.fullmatch(r"[qQ]_?\d", column.label)}
-    return Header(columns | _clock([column for name, column in found if name == "t"]), labels)
-
-
-def _clock(times: list[Column]) -> Columns:
-    """Which of the columns of times to go by. A ROS message's own stamp comes before the time at which it arrived."""
-
-    def rank(column: Column) -> int:
-        label = _letters(column.label)
-        if "headerstamp" in label:
-            return 0
-        return 1 if label.startswith(("time", "stamp")) else 2
-
-    if not times:
-        return {}
-    clock = min(times, key=rank)
-    if clock.label == "field.header.stamp":  # as `rostopic echo -p` writes it
-        return {"t": clock._replace(unit="ns")}
-    if re.search("secs?$", clock.label):
-        for column in times:
-            if column.place == clock.place + 1 and re.search("n(ano)?secs?$", column.label):
-                return {"t": clock, "nanoseconds": column}
-    return {"t": clock}
-
-
-def _with_units(header: Header, fields: list[str]) -> Header:
-    """The header, with the units that a line below it gives."""
-    columns = dict(header.columns)
-    for name, column in header.columns.items():
-        if not column.unit and units.find_unit(fields[column.place], UNITS.get(name, {})):
-            columns[name] = column._replace(unit=fields[column.place])
-    return Header(columns, header.labels)
-
-
-def _quantity(label: str) -> tuple[str | None, str]:
+def quantity(label: str) -> tuple[str | None, str]:
     """The short name that a label stands for, if any, and the unit that it states.
 
-    >>> _quantity("Gyroscope X (deg/s)"), _quantity("pos_z_mm"), _quantity("Pr11")
+    >>> quantity("Gyroscope X (deg/s)"), quantity("pos_z_mm"), quantity("Pr11")
     (('gx', 'deg/s'), ('z', 'mm'), (None, ''))
     """
     if label in NAMES:
@@ -195,8 +113,8 @@ def _quantity(label: str) -> tuple[str | None, str]:
         inside = brackets[1].strip()
         if not INDEX.fullmatch(inside):
             return _short_name(BRACKETS.sub("", label)), inside
-    for gap in re.finditer(r"[_ ./]|(?<=[a-z])(?=[A-Z])", label):
-        name, ending = _short_name(label[: gap.start()]), label[gap.end() :]
+    for start, ending in endings(label):
+        name = _short_name(start)
         if name and units.find_unit(ending, UNITS.get(name, {})):
             return name, ending
     if name := _short_name(label):
@@ -206,11 +124,17 @@ def _quantity(label: str) -> tuple[str | None, str]:
     return None, ""
 
 
+def endings(label: str) -> list[tuple[str, str]]:
+    """Each way to cut a label in two between its words."""
+    gaps = re.finditer(r"[_ ./]|(?<=[a-z])(?=[A-Z])", label[:MAX_LABEL])
+    return [(label[: gap.start()], label[gap.end() : MAX_LABEL]) for gap in gaps]
+
+
 def _short_name(label: str) -> str | None:
     last_levels = "".join(re.split(r"[./]", label)[-2:])  # of a path such as /odom/pose/position/x
-    letters = MESSAGE_PATH.sub("", _letters(FRAMES.sub("_", last_levels)))
-    return "t" if TIME.fullmatch(letters) else NAMES.get(letters)
+    spelling = MESSAGE_PATH.sub("", letters(FRAMES.sub("_", last_levels)))
+    return "t" if TIME.fullmatch(spelling) else NAMES.get(spelling)
 
 
-def _letters(label: str) -> str:
+def letters(label: str) -> str:
     return re.sub(r"[^a-z0-9]", "", label.lower())

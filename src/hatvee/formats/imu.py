@@ -70,13 +70,19 @@ def read_imu(
 
     if listed is None and not file.header.columns.keys() & {*GYRO, *ACCEL}:
         _check_order(table, accel)
-    if not (accel_unit or table.unit("ax")):
-        _check_accel_unit(table, accel)
-    if not (gyro_unit or table.unit("gx")):
-        _check_gyro_unit(table, gyro)
-        _check_steady_seconds(table, stamps, gyro, accel)
+    imu = ImuFile(stamps, gyro, accel, table.lines)
+    check_assumed_units(imu, gyro_unit or table.unit("gx"), accel_unit or table.unit("ax"), table.refusal)
     clock.check_one_run(stamps, [gyro, accel], table.refusal)
-    return ImuFile(stamps, gyro, accel, table.lines)
+    return imu
+
+
+def check_assumed_units(imu: ImuFile, gyro_unit: str | None, accel_unit: str | None, refusal: clock.Refusal) -> None:
+    """Refuse readings that no sensor gives in SI units, where no unit is stated."""
+    if not accel_unit:
+        _check_accel_unit(imu.accel, refusal)
+    if not gyro_unit:
+        _check_gyro_unit(imu.gyro, refusal)
+        _check_steady_seconds(imu.stamps, imu.gyro, imu.accel, refusal)
 
 
 def write_imu(path: FilePath, imu: ImuFile) -> None:
@@ -102,7 +108,9 @@ def _find_columns(file: OpenTable) -> Columns:
     """Those that the header names, or else EuRoC's."""
     named = file.header.columns
     if named.keys() >= set(NAMES):
-        return {name: named[name] for name in (*NAMES, "nanoseconds") if name in named}
+        columns = {name: named[name] for name in (*NAMES, "fraction") if name in named}
+        file.check_places(columns)
+        return columns
     euroc = by_position(" ".join(NAMES))
     if len(file.fields) == len(NAMES) and file.agrees_with(euroc):
         return file.with_stated_units(euroc)
@@ -149,25 +157,24 @@ def _check_order(table: Table, accel: np.ndarray) -> None:
         )
 
 
-def _check_accel_unit(table: Table, accel: np.ndarray) -> None:
+def _check_accel_unit(accel: np.ndarray, refusal: clock.Refusal) -> None:
     length = _median_length(accel)
     if _is_one_g(length) or length > STRONGEST_MEDIAN:
         raise refusal(
-            table.path,
-            None,
+            0,
             f"the accelerometer reads about {length:.3g}, where gravity is 9.81 m/s², 1 g or 1000 mg; "
             "give accel_unit as 'm/s^2', 'g' or 'mg', and gyro_unit as 'rad/s' or 'deg/s'",
         )
 
 
-def _check_gyro_unit(table: Table, gyro: np.ndarray) -> None:
+def _check_gyro_unit(gyro: np.ndarray, refusal: clock.Refusal) -> None:
     if (fastest := abs(gyro).max()) > FASTEST_TURN:
-        row = abs(gyro).max(axis=1).argmax()
+        row = int(abs(gyro).max(axis=1).argmax())
         cause = f"the gyroscope reads {fastest:.3g}, which in rad/s is more than most can measure"
-        raise table.refusal(row, f"{cause}; give gyro_unit as 'deg/s' or 'rad/s'")
+        raise refusal(row, f"{cause}; give gyro_unit as 'deg/s' or 'rad/s'")
 
 
-def _check_steady_seconds(table: Table, stamps: np.ndarray, gyro: np.ndarray, accel: np.ndarray) -> None:
+def _check_steady_seconds(stamps: np.ndarray, gyro: np.ndarray, accel: np.ndarray, refusal: clock.Refusal) -> None:
     """In a second in which the accelerometer shows steady gravity, the sensor cannot have tumbled."""
     step = clock.typical_step(stamps)
     length = round(1e9 / step) if step else 0  # the rows of one second
@@ -186,4 +193,4 @@ def _check_steady_seconds(table: Table, stamps: np.ndarray, gyro: np.ndarray, ac
     if too_fast.any():
         second = int(too_fast.argmax())
         cause = f"for a second the gyroscope reads {speed[second]:.3g} while gravity stays put, which hardly fits rad/s"
-        raise table.refusal(second * length, f"{cause}; give gyro_unit as 'deg/s' or 'rad/s'")
+        raise refusal(second * length, f"{cause}; give gyro_unit as 'deg/s' or 'rad/s'")

@@ -21,13 +21,14 @@ from hatvee.formats.columns import (
     QUATERNION,
     VELOCITY,
     Columns,
-    Header,
     by_position,
     columns_option,
 )
+from hatvee.formats.fields import NUMBER
+from hatvee.formats.header import Header
 from hatvee.formats.stamps import MAX_NANOSECONDS
-from hatvee.formats.table import NUMBER, OpenTable, Table
-from hatvee.formats.text import length_fault, refusal
+from hatvee.formats.table import OpenTable, Table
+from hatvee.formats.text import inert, length_fault, refusal
 
 ROTATION = QUATERNION + MATRIX + EULER
 NAMES = ("t", *POSITION, *ROTATION, *VELOCITY, *GYRO_BIAS, *ACCEL_BIAS)
@@ -98,7 +99,7 @@ def _from_header(file: OpenTable, format: Format | None) -> Columns | None:
     """The columns that the header names, or None if it names too few of them."""
     named = file.header.columns
     columns = _whole_parts(named)
-    if "latitude" in named and "x" not in columns:
+    if "x" not in columns and ("latitude" in named or file.header.unknown_label("lat|latitude")):
         raise refusal(file.path, None, "the positions are latitudes and longitudes; they must be x y z in metres")
     is_whole = {"t", "z"} <= columns.keys() and _has_rotation(columns)
     if not _has_poses(columns) or (not is_whole and _fitting_layouts(file) and _has_unit_quaternion(file)):
@@ -107,6 +108,7 @@ def _from_header(file: OpenTable, format: Format | None) -> Columns | None:
         raise refusal(file.path, None, f"the header names {lack}; rename the columns, or give columns")
     if format is not None:
         _check_header(file, columns, format)
+    file.check_places(columns)
     return columns
 
 
@@ -116,8 +118,13 @@ def _lack(file: OpenTable, columns: Columns) -> str | None:
     unknown = set(range(len(file.fields))) - {column.place for column in named.values()}
     if "t" not in columns and unknown:
         return "no column as the time"
-    if "y" in columns and "z" not in columns and columns["y"].place + 1 in unknown:
-        return "x and y, but not the next column as z"
+    if "y" in columns and "z" not in columns:
+        if max(columns["x"].place, columns["y"].place) + 1 in unknown:
+            return "x and y, but not the next column as z"
+        if label := file.header.unknown_label("z|height|alt|altitude|elevation|down|depth"):
+            return f"x and y, but not '{inert(label)}' as z"
+    if "yaw" in columns and "roll" not in columns and (label := file.header.unknown_label("roll|pitch")):
+        return f"yaw, but not '{inert(label)}' as roll or pitch"
     if "x" not in columns and (parts := [name for name in named if name in POSITION]):
         return f"only {' '.join(parts)} of a position"
     if not _has_rotation(columns) and (parts := [name for name in named if name in ROTATION]):
@@ -135,7 +142,7 @@ def _is_prose(file: OpenTable) -> bool:
 
 def _whole_parts(named: Columns) -> Columns:
     """The time, and those vectors of which all parts are named. Of several kinds of rotation, the first counts."""
-    parts: list[tuple[str, ...]] = [("t",), ("nanoseconds",), VELOCITY, GYRO_BIAS + ACCEL_BIAS]
+    parts: list[tuple[str, ...]] = [("t",), ("fraction",), VELOCITY, GYRO_BIAS + ACCEL_BIAS]
     parts.append(POSITION if "z" in named else POSITION[:2])
     rotations = [QUATERNION, MATRIX, EULER]
     if "roll" not in named and "pitch" not in named:
@@ -227,8 +234,10 @@ def _quaternion_order(file: OpenTable, layouts: list[Format], time_unit: str, na
 
 
 def _stated_order(file: OpenTable) -> Format | None:
-    """The order in a header whose names are not known: "quaternion (w x y z)", or "cam_w, cam_x, cam_y, cam_z"."""
+    """The order in a header whose names are not known: "quaternion (w x y z)", or "AttW, AttX, AttY, AttZ"."""
     text = " ".join(title[:1000] for title in file.titles).lower()
+    if re.search(r"\b(\w{0,20})(w|real|scalar)\W+\1[xi]\W+\1[yj]\W+\1[zk]\b", text):
+        return EUROC
     letters = "".join(re.findall(r"(?<![a-z])(?:[a-z]*q)?([wxyz]+)(?![a-z])", text))
     if "wxyz" in letters:
         return EUROC
@@ -242,7 +251,7 @@ def _customary_order(file: OpenTable, time_unit: str) -> Format | None:
     """
     if time_unit != "ns":
         return TUM
-    if file.delimiter:
+    if file.delimiter in (",", ";"):
         return EUROC
     return TUM if re.fullmatch(r"\d+\.0{6}", file.fields[0]) else None
 

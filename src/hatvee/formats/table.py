@@ -1,4 +1,4 @@
-"""Read a table as people save it: with or without a header, and split by spaces, commas or semicolons.
+"""Read a table as people save it: with or without a header, and split by spaces, tabs, commas or semicolons.
 
 `open_table` reads as far as the first row. The caller decides from that what the columns are, and then reads them.
 """
@@ -13,18 +13,24 @@ import numpy as np
 
 from hatvee.errors import InputError, every
 from hatvee.formats import clock
-from hatvee.formats.columns import UNITS, Columns, Header, find_header
+from hatvee.formats.columns import UNITS, VECTORS, Columns
+from hatvee.formats.fields import (
+    are_alike,
+    find_delimiter,
+    is_title,
+    tidied_field_fault,
+    tidy,
+    tidy_row,
+    without_comment,
+)
+from hatvee.formats.header import Header, find_header
 from hatvee.formats.stamps import DIGITS_TO_NANOSECONDS, MAX_NANOSECONDS, parse_stamps
-from hatvee.formats.text import FilePath, Lines, field_fault, inert, length_fault, read_lines, refusal
+from hatvee.formats.text import FilePath, Lines, inert, length_fault, read_lines, refusal
 from hatvee.formats.units import find_unit
 
 MAX_TITLES = 100  # lines of titles and column names that are not marked as comments
 MAX_STAMP = 64  # characters
-COMMENT = re.compile(r"#(?!N/A|NAME\?|DIV/0!|NULL!|NUM!|REF!|VALUE!).*")  # not a spreadsheet's error cell
-QUOTED = re.compile(r'"[^"]*"')
-HIDE_DELIMITERS = str.maketrans(",;", "\ue000\ue001")  # within quotes, as two of Unicode's private characters
-SHOW_DELIMITERS = str.maketrans("\ue000\ue001", ",;")
-NUMBER = re.compile(r"[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.I)
+NO_TIME_UNIT = re.compile(r"\b(unix|posix|epoch|utc|gps|tai|ros|float\d*|double|u?int\d*)\b", re.I)
 
 
 class _Block(NamedTuple):
@@ -56,15 +62,28 @@ class Table(NamedTuple):
         return self.values[:, list(self.columns).index(name)]
 
     def unit(self, name: str) -> str | None:
-        """The unit that is stated for a column, if any."""
+        """The unit that is stated for a column, or else for the rest of its vector, as in "x y z [mm]"."""
+        if unit := self._own_unit(name):
+            return unit
+        axes = [axis for vector in VECTORS if name in vector for axis in vector if axis in self.columns]
+        others = sorted(set(filter(None, map(self._own_unit, axes))))
+        if len(others) > 1:
+            raise refusal(self.path, None, f"{name} has no unit, and the rest of its vector has {' and '.join(others)}")
+        return others[0] if others else None
+
+    def _own_unit(self, name: str) -> str | None:
         column = self.columns[name]
         if name not in UNITS or not column.unit.strip("-"):
             return None
-        unit = find_unit(column.unit, UNITS[name])
-        if unit is None and name != "t":  # a time may be marked "unix" or "UTC", and its size shows its unit
-            cause = f"the column '{inert(column.label)}' has the unit '{inert(column.unit)}'"
-            raise refusal(self.path, None, f"{cause}, which must be one of {', '.join(UNITS[name])}")
-        return unit
+        text = column.unit
+        if name == "t":  # as in "UTC", "unix ms" or "ms since boot"
+            text = NO_TIME_UNIT.sub("", text).partition("since")[0]
+            if not text.strip(" ,"):
+                return None
+        if unit := find_unit(text, UNITS[name]):
+            return unit
+        cause = f"the column '{inert(column.label)}' has the unit '{inert(column.unit)}'"
+        raise refusal(self.path, None, f"{cause}, which must be one of {', '.join(UNITS[name])}")
 
     def vectors(self, names: Sequence[str], unit: str | None = None) -> np.ndarray:
         """Columns side by side, in SI units. `unit` overrides what is stated, and a missing column is zero."""
@@ -90,10 +109,10 @@ class Table(NamedTuple):
             self._require(times == np.rint(times), "is not a whole number of nanoseconds; TUM files count seconds")
         blocks = [parse_stamps(b, unit) if b.dtype.kind == "S" else b * per_unit for b in self.exact_times]
         stamps = np.concatenate(blocks)
-        if "nanoseconds" in self.columns:
-            rest = self.raw("nanoseconds")
-            self._require((rest >= 0) & (rest < 1e9), "is followed by nanoseconds that are not from 0 to 10⁹")
-            stamps += rest.astype(np.int64)
+        if "fraction" in self.columns and unit == "s" and every(times == np.rint(times)):
+            fraction = self.vectors(["fraction"])[:, 0]
+            self._require((fraction >= 0) & (fraction < 1), "is followed by a time that is no fraction of a second")
+            stamps += np.rint(fraction * per_unit).astype(np.int64)
         clock.check_digits(stamps, self.refusal)
         return stamps
 
@@ -117,7 +136,7 @@ class OpenTable(NamedTuple):
 
     def refusal(self, cause: str) -> InputError:
         """The error for a first row that fits no reading. A field that is no number is the likelier cause."""
-        faults = [] if self.header.columns else filter(None, map(_field_fault, self.fields[:100]))
+        faults = [] if self.header.columns else filter(None, map(tidied_field_fault, self.fields[:100]))
         return self.first.refusal(0, next(iter(faults), cause))
 
     def agrees_with(self, columns: Columns) -> bool:
@@ -127,16 +146,32 @@ class OpenTable(NamedTuple):
     def with_stated_units(self, columns: Columns) -> Columns:
         """These columns, with the units that the header gives to those which have none."""
         named = {column.place: name for name, column in self.header.columns.items()}
-        only_units = self.header.units()
         merged = dict(columns)
         for name, column in columns.items():
             if column.unit:
                 continue
             if column.place not in named:
-                merged[name] = only_units.get(column.place, column)
+                if len(self.header.labels) == len(self.fields):
+                    merged[name] = self.header.unknown_column(column.place, name)
             elif UNITS.get(named[column.place]) is UNITS.get(name):
                 merged[name] = self.header.columns[named[column.place]]
         return merged
+
+    def check_places(self, columns: Columns) -> None:
+        """Refuse columns from a header whose names may not stand above their own fields."""
+        extra = len(self.fields) - len(self.header.labels)
+        if not extra or (extra < 0 and self.delimiter):
+            return
+        known = {column.place for column in self.header.columns.values()}
+        last = max(column.place for column in columns.values())
+        if extra == 1 and self.fields[0] in ("0", "1"):
+            cause = "the first may be the number of the row"
+        elif not known >= set(range(last)):
+            cause = "a name or a text may be split in two, or be missing"
+        else:
+            return
+        counts = f"the header has {len(self.header.labels)} names and this row has {len(self.fields)} fields"
+        raise self.refusal(f"{counts}, so {cause}; give columns, with _ for a field to skip")
 
     def read(self, columns: Columns) -> Table:
         """Parse these columns. The others may hold any text."""
@@ -151,7 +186,7 @@ class OpenTable(NamedTuple):
     def _read_block(self, rows: Lines, columns: Columns) -> _Block:
         """Most rows need no tidying, and whole stamps need no conversion from text."""
         if "" in rows.text or len(columns) < len(self.fields):  # a comment could pass for a column that is skipped
-            rows = Lines(rows.path, list(map(_without_comment, rows.text)), rows.numbers).not_blank()
+            rows = Lines(rows.path, list(map(without_comment, rows.text)), rows.numbers).not_blank()
         are_whole = "t" in columns and self.fields[columns["t"].place].isdigit()
         block = (are_whole and self._attempt(rows, columns, whole_stamps=True)) or self._attempt(rows, columns)
         if block:
@@ -201,13 +236,13 @@ class OpenTable(NamedTuple):
         """In words, why a row cannot be parsed."""
         fields = row.split(self.delimiter)
         for place in sorted(column.place for column in columns.values()):
-            if place < len(fields) and (cause := _field_fault(fields[place])):
+            if place < len(fields) and (cause := tidied_field_fault(fields[place])):
                 return cause
         width = len(self.fields)
         return f"{length_fault(fields, width, self.delimiter)}; the rows of this file have {width}"
 
     def _tidied(self, rows: Lines) -> Lines:
-        text = [_tidy_row(row, self.delimiter, len(self.fields)) for row in rows.text]
+        text = [tidy_row(row, self.delimiter, len(self.fields)) for row in rows.text]
         return Lines(rows.path, text, rows.numbers).not_blank()
 
 
@@ -215,72 +250,33 @@ def open_table(path: FilePath) -> OpenTable:
     """Read a file as far as its first row of numbers."""
     titles: deque[str] = deque(maxlen=MAX_TITLES)
     unmarked = 0
+    doubted: tuple[list[str], Lines] | None = None  # the last line that was taken for a title, after those above it
     blocks = read_lines(path)
     for lines in blocks:
         for row, line in enumerate(lines.text):
-            text = _tidy(line)
-            if text and (unmarked == MAX_TITLES or not _is_title(text)):
-                return _opened(list(titles), lines[row:], blocks)
-            unmarked += bool(text)
+            if text := tidy(line):
+                if doubted and are_alike(tidy(doubted[1].text[0]), text):
+                    return _opened(*doubted, chain([lines[row:]], blocks))
+                if unmarked == MAX_TITLES or not is_title(text):
+                    return _opened(list(titles), lines[row:], blocks)
+                unmarked += 1
+                doubted = list(titles), lines[row : row + 1]
             if line.strip(",; \t"):
                 titles.append(line)
     raise refusal(path, None, "there are no rows of numbers")
 
 
 def _opened(titles: list[str], rows: Lines, later_blocks: Iterator[Lines]) -> OpenTable:
-    first = _tidy(rows.text[0])
-    delimiter = _delimiter(first)
+    first = tidy(rows.text[0])
+    delimiter = find_delimiter(titles, rows.text[0])
     width = len(first.split(delimiter))
     header = find_header(titles, width)
     named = len(header.labels)
     while named and not header.labels[named - 1]:
         named -= 1
-    fields = _tidy_row(rows.text[0], delimiter, max(width, named)).split(delimiter)
+    fields = tidy_row(rows.text[0], delimiter, max(width, named)).split(delimiter)
     fields = [field.strip() for field in fields]
     is_wider = delimiter == "," and header.columns and len(fields) > named
     if is_wider and "." not in first:  # each number may have been split at a decimal comma
         raise rows.refusal(0, f"{length_fault(fields, named, delimiter)}; the header has {named} names")
     return OpenTable(rows.path, titles, header, delimiter, rows[:1], fields, chain([rows], later_blocks))
-
-
-def _without_comment(line: str) -> str:
-    return COMMENT.sub("", line) if "#" in line else line
-
-
-def _tidy(line: str) -> str:
-    """Without its comment. Spreadsheets also quote fields, and pad rows with delimiters."""
-    line = _without_comment(line)
-    if '"' in line and not QUOTED.fullmatch(line.strip()):  # a row that is one quoted field is split after all
-        line = QUOTED.sub(lambda field: field[0].translate(HIDE_DELIMITERS), line)
-    return line.replace('"', "").rstrip(",; \t").strip()
-
-
-def _field_fault(field: str) -> str | None:
-    return field_fault(field.strip().translate(SHOW_DELIMITERS))
-
-
-def _tidy_row(line: str, delimiter: str | None, width: int) -> str:
-    """As `_tidy`, but empty fields at the end are kept if they are among the first `width`."""
-    row = _tidy(line)
-    if not row or not delimiter:
-        return row
-    wanted = min(width - 1, _without_comment(line).count(delimiter))
-    return row + delimiter * (wanted - row.count(delimiter))
-
-
-def _is_title(line: str) -> bool:
-    """A row that is damaged is still mostly numbers, and must be refused, not skipped."""
-    fields = line.replace(",", " ").replace(";", " ").split(None, 40)[:40]
-    if line.startswith("%") or not fields:
-        return True
-    are_numbers = [bool(NUMBER.fullmatch(field)) for field in fields]
-    return not are_numbers[0] and sum(are_numbers) < max(3, len(fields) / 2)
-
-
-def _delimiter(row: str) -> str | None:
-    if row.count(";") > row.count(",") / 3:  # fewer are part of some text
-        return ";"
-    # Between decimal commas lie the end of one number, a space, and the start of the next.
-    fields = row.split(",")
-    with_spaces = sum(len(field.split()) > 1 for field in fields)
-    return "," if len(fields) > 1 and with_spaces < len(fields) / 3 else None

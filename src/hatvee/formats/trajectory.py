@@ -70,7 +70,9 @@ def read_trajectory(
     positions = vectors(POSITION)
     rotations = _rotations(table)
     if stamps is not None:
-        clock.check_one_run(stamps, [part for part in (positions, rotations) if part is not None], table.refusal)
+        parts = [part for part in (positions, rotations) if part is not None]
+        clock.check_is_clock(stamps, parts, table.refusal)
+        clock.check_one_run(stamps, parts, table.refusal)
     return TrajectoryFile(stamps, positions, rotations, vectors(VELOCITY), vectors(GYRO_BIAS + ACCEL_BIAS), table.lines)
 
 

@@ -29,6 +29,7 @@ LENGTH = {
     "mm": Unit(1e-3, "mm|millimet(er|re)s?"),
     "cm": Unit(1e-2, "cm|centimet(er|re)s?"),
     "km": Unit(1e3, "km|kilomet(er|re)s?"),
+    "ft": Unit(0.3048, "ft|foot|feet"),
 }
 SPEED = {"m/s": Unit(1, "mp?s(ec)?1?"), "mm/s": Unit(1e-3, "mmp?s1?"), "km/h": Unit(1 / 3.6, "kmh|kph")}
 ANGLE = {"rad": Unit(1, "rad(ian)?s?"), "deg": Unit(DEGREE, "deg(ree)?s?")}
@@ -51,8 +52,12 @@ def find_unit(text: str, units: Units) -> str | None:
     ('rad/s', 'deg/s', None)
     """
     text = text.lower().replace("°", "deg").replace("²", "2").replace("µ", "u").replace("μ", "u")
-    letters = re.sub(r"[^a-z0-9]", "", text)
+    letters = re.sub(r"[^a-z0-9\udc80-\udcff]", "", text)  # a byte that is not UTF-8 may have been a µ
     return next((name for name, unit in units.items() if re.fullmatch(unit.spellings, letters)), None)
+
+
+def is_unit(text: str) -> bool:
+    return any(find_unit(text, kind) for kind in KINDS)
 
 
 def unit_option(option: str, value: str | None, units: Units) -> str | None:

@@ -48,13 +48,13 @@ class ImuLog(NamedTuple):
         Traceback (most recent call last):
         hatvee.errors.InputError: missing.csv: cannot be read: No such file or directory
         """
-        units = {"time_unit": time_unit, "gyro_unit": gyro_unit, "accel_unit": accel_unit}
+        units = {"gyro_unit": gyro_unit, "accel_unit": accel_unit}
         if formats.is_bag(file):
-            refuse_options(file, "a bag", columns=columns, **units)
-            raw = formats.read_bag_imu(file, topic, progress)
+            refuse_options(file, "a bag", columns=columns, time_unit=time_unit)
+            raw = formats.read_bag_imu(file, topic, progress, **units)
         else:
             refuse_options(file, "a table", topic=topic)
-            raw = formats.read_imu(file, columns=columns, **units)
+            raw = formats.read_imu(file, columns=columns, time_unit=time_unit, **units)
         order = slice(None) if in_order(raw.stamps) else np.argsort(raw.stamps, kind="stable")
         stamps = raw.stamps[order]
         return cls(to_seconds(stamps), raw.gyro[order], raw.accel[order], stamps)
