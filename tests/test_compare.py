@@ -108,6 +108,29 @@ def test_a_solved_graph_is_paired_by_its_ids():
     assert scores("all.g2o", "start.g2o")[0]["pairs"] == 2
 
 
+def test_graphs_with_gtsams_symbols_are_paired_by_their_ids():
+    def write(name, keys):
+        rows = [f"VERTEX_SE2 {(ord(robot) << 56) + k} {k} {ord(robot)} 0\n" for robot, k in keys]
+        Path(name).write_text("".join(rows))
+
+    keys = [(robot, k) for robot in "ab" for k in range(6)]
+    write("all.g2o", keys)
+    write("some.g2o", keys[1::2])
+    write("other.g2o", [("x", 0), ("x", 1)])
+    for pair in ("all.g2o", "some.g2o"), ("some.g2o", "all.g2o"):
+        [score] = scores(*pair, "--align", "none")
+        assert score["pairs"] == 6 and score["translation"]["max"] == 0
+    assert "no pose has the same id" in run("all.g2o", "other.g2o").stderr
+
+
+@pytest.mark.parametrize("first", [1, 1_700_000_000])
+def test_rows_pair_in_order_with_as_many_whole_seconds(first):
+    Trajectory(TIMES, TRUTH).write("kitti.txt", "kitti")
+    Trajectory(first + np.arange(50), TRUTH).write("slow.txt")
+    [score] = scores("kitti.txt", "slow.txt", "--align", "none")
+    assert score["pairs"] == 50 and score["translation"]["max"] < 1e-12
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -116,6 +139,7 @@ def test_a_solved_graph_is_paired_by_its_ids():
         ("truth.csv missing.txt", "missing.txt: cannot be read"),
         ("truth.csv empty.bag:/odom", "empty.bag: "),
         ("truth.csv late.txt", "late.txt: against truth.csv, no two times"),
+        ("truth.csv slow.txt", "only 1 of its 50 poses can be paired"),
         ("truth.csv high.txt --delta 1000m", "no two paired poses are 1000 metres apart"),
         ("truth.csv high.txt --delta 3miles", "such as 10m"),
         ("truth.csv high.txt --delta -1s", "such as 10m"),
@@ -133,6 +157,7 @@ def test_bad_input_touches_nothing(arguments, message):
     }.items():
         Path(name).write_text(content)
     Trajectory(TIMES + 50, TRUTH).write("late.txt")
+    Trajectory(TIMES[0] + 100 * np.arange(50), TRUTH).write("slow.txt")
     Trajectory(TIMES, TRUTH).write("kitti.txt", "kitti")
     Trajectory(TIMES, TRUTH)[:10].write("short.txt", "kitti")
     result = run(*arguments.split(), "--plot", "out.png")

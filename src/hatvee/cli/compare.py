@@ -9,9 +9,9 @@ from typing import NamedTuple
 import click
 
 from hatvee.cli import reporting
-from hatvee.cli.sources import read_source, split_topic
+from hatvee.cli.sources import numbered_like, read_source, split_topic
 from hatvee.errors import InputError
-from hatvee.formats import inert, is_graph, refusal
+from hatvee.formats import inert, refusal
 from hatvee.formats.units import TIME
 from hatvee.motion.evaluation import PoseErrors, Summary, Unit, unit_name
 from hatvee.motion.trajectory import Trajectory, moved_by
@@ -23,6 +23,7 @@ ALIGNMENTS = {
     "origin": "after aligning the first poses",
     "none": "without alignment",
 }
+FEWEST_PAIRS = {"rigid": 2, "scale": 3, "origin": 2, "none": 1}  # fewer positions always fit exactly
 DEGREES = 180 / math.pi  # in a radian
 FIGURES = "rmse", "mean", "median", "max"  # those that the table shows
 
@@ -118,14 +119,13 @@ def compare(
             for source in estimates:
                 estimate = read_source(source, columns, time_unit, show)
                 try:
-                    if not (estimate.has_times or (is_graph(source) and is_graph(reference))):
-                        _check_rows(estimate, truth)
-                    scores.append(_score(source, estimate, truth, align, delta, tolerance))
+                    path = numbered_like(estimate, truth)
+                    scores.append(_score(source, path, truth.path, align, delta, tolerance))
                 except InputError as error:
                     raise refusal(source, None, f"against {inert(reference, 200)}, {error}") from error
             if plot is not None:
                 show("Drawing")
-                _draw(plot, truth, scores, f"Against {reference}, {ALIGNMENTS[align]}")
+                _draw(plot, truth.path, scores, f"Against {reference}, {ALIGNMENTS[align]}")
         if as_json:
             click.echo(_json(reference, scores, align, delta))
         else:
@@ -141,18 +141,16 @@ def _score(source: str, estimate: Trajectory, truth: Trajectory, align: str, del
         scale = alignment.scale
 
     absolute = aligned.absolute_error(truth, tolerance=tolerance)
+    pairs = len(absolute.times)
+    if pairs < FEWEST_PAIRS[align]:
+        raise InputError(
+            f"only {pairs} of its {len(estimate):,} poses can be paired, and alignment would hide their error; "
+            "check the units of time and --tolerance, or give --align none"
+        )
     relative = None
-    if len(absolute.times) > 1:
+    if pairs > 1:
         relative = aligned.relative_error(truth, delta.size, delta.unit, tolerance=tolerance)
     return Score(source, aligned, scale, absolute, relative)
-
-
-def _check_rows(estimate: Trajectory, truth: Trajectory) -> None:
-    """Poses that are just numbered 0, 1, 2, ... belong together only if there are as many of each."""
-    are_numbered = all(not path.has_times and path.times[-1] == len(path) - 1 for path in (estimate, truth))
-    if are_numbered and len(estimate) != len(truth):
-        counts = f"{len(estimate):,} poses for {len(truth):,}"
-        raise InputError(f"there are {counts}, and no times to show which belong together")
 
 
 def _draw(path: str, truth: Trajectory, scores: list[Score], title: str) -> None:

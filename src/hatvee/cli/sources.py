@@ -4,11 +4,22 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
 
 from hatvee import formats, groups
+from hatvee.errors import InputError
 from hatvee.motion.files import in_space
 from hatvee.motion.times import MAX_SECONDS
 from hatvee.motion.trajectory import Trajectory
+
+
+class Source(NamedTuple):
+    """A trajectory, with the ids of its poses if it is a graph's."""
+
+    path: Trajectory
+    ids: np.ndarray | None = None
 
 
 def split_topic(source: str) -> tuple[str, str | None]:
@@ -20,21 +31,44 @@ def split_topic(source: str) -> tuple[str, str | None]:
     return source, None
 
 
-def read_source(source: str, columns: str | None, time_unit: str | None, show: Callable[[str], None]) -> Trajectory:
+def read_source(source: str, columns: str | None, time_unit: str | None, show: Callable[[str], None]) -> Source:
     """`columns` and `time_unit` apply if it is a table. `show` takes the line of progress."""
     path, topic = split_topic(source)
     doing = f"Reading {formats.inert(source)}"
     show(doing)
     if formats.is_bag(path):
-        return Trajectory.read(
-            path, topic=topic, progress=lambda done, total: show(f"{doing}: {done:,} of {total:,} messages")
-        )
+
+        def progress(done: int, total: int) -> None:
+            show(f"{doing}: {done:,} of {total:,} messages")
+
+        return Source(Trajectory.read(path, topic=topic, progress=progress))
     if formats.is_graph(path):
         return _poses_of_graph(path)
-    return Trajectory.read(path, columns=columns, time_unit=time_unit)
+    return Source(Trajectory.read(path, columns=columns, time_unit=time_unit))
 
 
-def _poses_of_graph(path: str) -> Trajectory:
+def numbered_like(estimate: Source, reference: Source) -> Trajectory:
+    """The estimate, with frames that mean the same poses as the reference's do."""
+    if estimate.ids is None or reference.ids is None:
+        _check_rows(estimate.path, reference.path)
+        return estimate.path
+    if max(estimate.ids[-1], reference.ids[-1]) <= MAX_SECONDS:
+        return estimate.path
+    _, own, theirs = np.intersect1d(estimate.ids, reference.ids, return_indices=True)
+    if not len(own):
+        raise InputError(f"no pose has the same id; the first ids are {estimate.ids[0]} and {reference.ids[0]}")
+    return Trajectory.from_frames(estimate.path.poses[own], reference.path.times[theirs])
+
+
+def _check_rows(estimate: Trajectory, truth: Trajectory) -> None:
+    """Poses that are just numbered 0, 1, 2, ... belong together only if there are as many of each."""
+    are_numbered = all(not path.has_times and path.times[-1] == len(path) - 1 for path in (estimate, truth))
+    if are_numbered and len(estimate) != len(truth):
+        counts = f"{len(estimate):,} poses for {len(truth):,}"
+        raise InputError(f"there are {counts}, and no times to show which belong together")
+
+
+def _poses_of_graph(path: str) -> Source:
     """The poses in SE3. Their ids are their frames, unless those are too large to be, as GTSAM's symbols are."""
     from hatvee.posegraph.files import read_poses  # here, so that tables and bags do not wait for the solver
 
@@ -43,4 +77,4 @@ def _poses_of_graph(path: str) -> Trajectory:
         poses = in_space(poses)
     elif isinstance(poses, groups.Sim3):
         poses = groups.SE3.from_parts(poses.rotation, poses.translation)
-    return Trajectory.from_frames(poses, ids.astype(float) if ids[-1] <= MAX_SECONDS else None)
+    return Source(Trajectory.from_frames(poses, ids.astype(float) if ids[-1] <= MAX_SECONDS else None), ids)
