@@ -15,6 +15,7 @@ from hatvee.expr.nodes import Node, as_node, literal
 from hatvee.expr.tables import Table
 from hatvee.groups import Array
 from hatvee.runtime import as_array
+from hatvee.runtime.autodiff import needs_gradient
 
 
 def lookup(grid: np.ndarray, index: Array) -> Array:
@@ -31,6 +32,11 @@ def lookup(grid: np.ndarray, index: Array) -> Array:
     """
     if type(grid) is Traced:
         raise TraceError("lookup got a traced grid; let the function capture it, or give it by functools.partial")
+    if needs_gradient(grid):
+        raise InputError(
+            "lookup got a grid that needs a gradient, and it gives none for its grid; "
+            "sample that tensor in its own library, and pass the samples as data"
+        )
     samples = numpy_array(grid, "lookup")
     index = as_array(index, "lookup")
     axes = index.shape[-1] if np.ndim(index) else 0
