@@ -391,6 +391,31 @@ def test_constraints_that_leave_nothing_free_or_repeat_each_other():
     assert_allclose(of_z, 0.0, atol=1e-9)
 
 
+def test_a_long_chain_of_active_constraints(rng):
+    """With no second differences, the solution is the fit of a line. Its Jacobian is the projection on lines."""
+    n = 1000
+
+    def loss(y):
+        problem = hv.Problem()
+        x = problem.variable(np.zeros((n, 1)))
+        problem.add(np.subtract, x, y)
+        problem.constrain(lambda a, b, c: a - 2 * b + c, x[:-2], x[1:-1], x[2:], equal=0)
+        return problem.solve()[x][100, 0]
+
+    (gradient,) = by_pytorch(loss, [rng.normal(size=(n, 1))])
+    lines = np.linalg.qr(np.vander(np.linspace(-1, 1, n), 2))[0]
+    assert_allclose(gradient[:, 0], lines @ lines[100], atol=1e-8)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(hv.GradientError, match="depend on each other"):
+        patch.setattr("hatvee.solver.kkt.MOST_ITERATIONS", 1)
+        by_pytorch(loss, [rng.normal(size=(n, 1))])
+
+
+@both
+def test_a_grid_that_needs_a_gradient_is_refused(gradient):
+    with pytest.raises(hv.InputError, match="lookup got a grid that needs a gradient"):
+        gradient(lambda grid: hv.lookup(grid, [1.2]), [np.arange(4.0)])
+
+
 def test_directions_that_only_curvature_holds():
     """J loses rank for an arm that is stretched towards a far target, and at the top of a circle."""
 

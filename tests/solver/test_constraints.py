@@ -134,6 +134,99 @@ def test_a_long_chain_of_equalities(rng):
     np.testing.assert_allclose(solution.covariance(position)[:, 0, 0], k * (n - k) / n, rtol=1e-6)  # a Brownian bridge
 
 
+def test_a_long_chain_of_second_differences_fits_a_line(rng):
+    n = 3000
+    y = rng.normal(size=(n, 1))
+    problem = hv.Problem()
+    x = problem.variable(np.zeros((n, 1)))
+    problem.add(difference, x, y)
+    problem.constrain(lambda a, b, c: a - 2 * b + c, x[:-2], x[1:-1], x[2:], equal=0)
+    solution = problem.solve()
+    assert solution.converged, solution.reason
+    lines = np.linalg.qr(np.vander(np.linspace(-1, 1, n), 2))[0]
+    np.testing.assert_allclose(solution[x], lines @ (lines.T @ y), atol=1e-6)
+    np.testing.assert_allclose(problem.linearize(solution).solve(y), lines @ (lines.T @ y), atol=1e-7)
+    np.testing.assert_allclose(solution.covariance(x).ravel(), np.sum(lines**2, axis=1), rtol=1e-3)
+
+
+@pytest.mark.parametrize("angle", [2e-4, 1e-5])
+def test_nearly_parallel_constraints_are_feasible(angle):
+    problem = hv.Problem()
+    x = problem.variable(np.zeros(3))
+    problem.add(difference, x, [1.0, 2.0, 3.0])
+    problem.constrain(along, x, [[1, 0, 0], [1, angle, 0]], equal=0)
+    solution = problem.solve()
+    assert solution.converged, solution.reason
+    np.testing.assert_allclose(solution[x], [0, 0, 3], atol=1e-6)
+    np.testing.assert_allclose(solution.covariance(x), np.diag([0, 0, 1]), atol=1e-5)
+
+
+def tip(q):
+    angles = np.cumsum(q)
+    return np.stack([np.cos(angles).sum(), np.sin(angles).sum()])
+
+
+@pytest.mark.parametrize("idle_limits", [0, 20])
+@pytest.mark.parametrize("offset", [0.0, 1e-3])
+def test_a_start_near_a_solution_stays_there(rng, offset, idle_limits):
+    """Two links meet each target in two ways. The cost pulls them straight, where the constraint has no slope."""
+    bent = np.c_[rng.uniform(-2, 0, 100), rng.uniform(1, 2.6, 100)]
+    problem = hv.Problem()
+    q = problem.variable(bent + offset * rng.normal(size=bent.shape))
+    problem.add(difference, q, [0.0, 0.0])
+    problem.constrain(tip, q, equal=list(map(tip, bent)))
+    if idle_limits:
+        problem.constrain(along, q[:, None], rng.normal(size=(idle_limits, 2)), upper=100)
+    solution = problem.solve()
+    assert solution.converged, solution.reason
+    np.testing.assert_allclose(solution[q], bent, atol=1e-8)
+
+
+def test_a_cost_that_pulls_to_where_the_constraint_has_no_slope(rng):
+    """The least singular vector, from starts of any length."""
+    A = rng.normal(size=(400, 40, 9))
+    problem = hv.Problem()
+    x = problem.variable(rng.normal(size=(400, 9)))
+    problem.add(along, x[:, None], A)
+    problem.constrain(squared_norm, x, equal=1)
+    outcome = problem.solve().outcome(x)
+    assert outcome.converged.all()
+    np.testing.assert_allclose(outcome.cost, np.linalg.svd(A)[1][:, -1] ** 2, rtol=1e-6)
+
+
+def test_each_part_leaves_a_saddle_or_a_maximum_as_it_would_alone():
+    scales = np.arange(1.0, 16)
+
+    def solve(start):
+        problem = hv.Problem()
+        x = problem.variable(start)
+        problem.add(lambda x: scales * x, x)
+        problem.constrain(squared_norm, x, equal=1)
+        solution = problem.solve()
+        assert solution.converged, solution.reason
+        return solution[x]
+
+    axes = np.eye(15)[::2]
+    together = solve(axes)
+    np.testing.assert_allclose(abs(together), np.tile(axes[0], (8, 1)), atol=1e-4)
+    np.testing.assert_allclose(together, list(map(solve, axes)), atol=1e-4)
+
+
+def test_a_straight_path_through_an_obstacle_goes_round_it():
+    def solve(bend):
+        problem = hv.Problem()
+        x = problem.variable(np.c_[np.linspace(-2, 2, 50), bend * np.sin(np.linspace(0, np.pi, 50))])
+        problem.fix(x[[0, -1]])
+        problem.add(difference, x[1:], x[:-1])
+        problem.constrain(np.linalg.norm, x, lower=0.5)
+        return problem.solve()
+
+    straight = solve(0.0)
+    assert straight.converged and straight.cost == pytest.approx(solve(1.0).cost, rel=1e-6)
+    taut = 2 * np.sqrt(2**2 - 0.5**2) + np.arcsin(0.25)  # two tangents and an arc
+    assert straight.cost == pytest.approx(taut**2 / 49, rel=1e-3)
+
+
 @pytest.fixture(scope="module")
 def helix():
     """A chain of poses that winds down through a floor."""

@@ -103,6 +103,18 @@ def test_reaches_the_direct_solvers_minimum(name, room, iterative):
         np.testing.assert_allclose(found[again.points], expected[scene.points], atol=1e-4)
 
 
+def test_a_constraint_gives_the_direct_solvers_minimum(iterative):
+    def solve():
+        scene = Scene().anchored()
+        scene.problem.constrain(lambda p: p @ p, scene.points[:5], equal=1.01 * np.sum(scene.truth[:5] ** 2, axis=1))
+        return scene.problem.solve()
+
+    expected = solve()
+    iterative(room=True)
+    found = solve()
+    assert found.converged and found.cost == pytest.approx(expected.cost, rel=1e-7)
+
+
 @pytest.mark.parametrize("room", [False, True])
 def test_threads_give_the_same_bits(room, iterative, monkeypatch):
     iterative(room)

@@ -105,14 +105,17 @@ class Surroundings:
         stiffness = active * kkt.own_stiffness(self.constraints, self.metric, held) if active.any() else 0.0 * active
         return ActiveSet(held, np.where(pressed, gradient, 0.0), active, multipliers, stiffness)
 
-    def multipliers(self, estimates: np.ndarray | None = None) -> np.ndarray:
-        """Those that best balance the gradient. Of several that do, the nearest to the estimates."""
+    def multipliers(self, estimates: np.ndarray | None = None, reach: np.ndarray | float = TOUCHING) -> np.ndarray:
+        """Those that best balance the gradient. Of several that do, the nearest to the estimates.
+
+        Without estimates, the entries within `reach` of a limit count as active.
+        """
         assert self.system.constraints is not None
         lower, upper = self.system.constraints.limits
         if estimates is None:
             c = self.constraints.values
-            at_lower = abs(c - lower) <= TOUCHING
-            at_upper = abs(c - upper) <= TOUCHING
+            at_lower = abs(c - lower) <= reach
+            at_upper = abs(c - upper) <= reach
             estimates = np.zeros(len(c))
         else:
             at_lower = (estimates > 0) | (lower == upper)
@@ -126,6 +129,11 @@ class Surroundings:
         unbalanced = self._gradient[:, None] - self.constraints.transpose_times(estimates[:, None])
         multipliers = estimates + solver.solve(unbalanced).y[:, 0]
         return np.where(np.where(multipliers > 0, at_lower, at_upper), multipliers, 0.0)
+
+    def unbalanced(self, multipliers: np.ndarray) -> np.ndarray:
+        """What each part would gain from the force that these multipliers leave, if each coordinate moved alone."""
+        force = self._gradient - self.constraints.transpose_times(multipliers[:, None])[:, 0]
+        return self.system.joined.partition.total(np.where(self.on_bounds, 0.0, force**2 / (4 * self.metric)))
 
     def _pressed(self, gradient: np.ndarray) -> np.ndarray:
         """The coordinates that this gradient presses against a bound, or whose two bounds are equal."""

@@ -5,7 +5,7 @@ least squares, with its losses, bounds and independent parts. The force in each 
 and a part whose errors have fallen too slowly gets stiffer penalties ρ.
 
 The cost cannot resolve the last digits of a constraint. So once a part's errors are too small to matter to its cost,
-it is projected onto its active constraints, and has converged.
+it is projected onto its active constraints. It has then converged, unless it lies on a saddle along them.
 """
 
 from __future__ import annotations
@@ -18,7 +18,9 @@ import numpy as np
 from hatvee.solver.active import Surroundings
 from hatvee.solver.bounds import Box
 from hatvee.solver.constraints import Constraints
+from hatvee.solver.curvature import step_off_saddles
 from hatvee.solver.descent import RUNNING, Descent, descend
+from hatvee.solver.line_search import try_step
 from hatvee.solver.outcomes import History, Ledger, Outcomes
 from hatvee.solver.penalties import Penalties
 from hatvee.solver.projection import FEASIBLE, project
@@ -30,6 +32,8 @@ STEPS = 100  # that a round may take, or `max_iterations` if that is more
 TIGHTER = 1e-3  # the last round's tolerance, as a fraction of the solve's
 LOOSEST = 1e-4  # the tolerance of any round
 STALLS = 3  # a part whose errors are negligible ends after so many rounds that do not converge
+HOLDING = 1e4  # the penalty of an active entry in the search for a saddle, as a multiple of its own stiffness
+LOWER = 1e-6  # a part that has left a saddle is searched again if its cost has fallen by this fraction
 UNMOVED = 1e-7  # a cost that changes by less than this fraction of the penalties has ceased to yield to them
 
 CONVERGED = Verdict(True, "the constraints hold, and no step along them gains more than the tolerance")
@@ -83,32 +87,37 @@ class AugmentedLagrangian:
         self.running = self._ledger.running
         self._last_system: System | None = None  # lends its analysis to the next round's
         self._stalls = np.zeros(len(self.running), np.int64)
+        self._saddle_costs = np.full(len(self.running), np.inf)  # of the last that each part has left
 
         self._here = Surroundings(system, start)
         self._history = [self._here.point.cost]
         self._ledger.cost[:] = self._here.costs
-        self._multipliers = np.nan_to_num(self._here.multipliers())  # so a start at a solution stays there
         self._penalties = Penalties(self._here, constraints)
+        with np.errstate(all="ignore"):
+            self._multipliers = self._penalties.first_multipliers(self._here)
         self._total = self._penalties.total
         self._zero_cost = NEARLY_ZERO_COST * np.minimum(abs(self._here.costs) + self._strain(), 1.0)
 
     def take_round(self) -> None:
         running = self.running.copy()
-        cost_before = self._here.costs
+        before = self._here
+        multipliers_before = self._multipliers
         strain_before = self._strain()
         round_ = self._descend(self._tolerances(strain_before))
+        strayed = self._take_back_strays(before, multipliers_before, strain_before)
         strain = self._strain()
         cost = self._here.costs
 
-        settled = running & (strain <= self._negligible())
+        settled = running & ~strayed & (strain <= self._negligible())
         at_minimum = settled & (round_.converged | (abs(cost) <= self._zero_cost))
         self._finish_by_projection(at_minimum)
         self._finish_stalled(settled, round_.failures)
-        unmoved = abs(cost - cost_before) <= UNMOVED * round_.paid
-        self._give_up(self._penalties.are_futile(strain, strain_before, unmoved & ~settled), round_)
+        unmoved = abs(cost - before.costs) <= UNMOVED * round_.paid
+        self._give_up(self._penalties.are_futile(strain, strain_before, unmoved & ~settled & ~strayed), round_)
 
         if self.running.any():
-            self._penalties.stiffen(self.running & (at_minimum | ~settled), strain, strain_before)
+            self._penalties.stiffen(self.running & (at_minimum | ~settled) & ~strayed, strain, strain_before)
+            self._penalties.tighten(strayed)
             self._penalties.rescale(self._here)
         self._ledger.cost[:] = self._here.costs
         self._ledger.iterations[running] += 1
@@ -132,7 +141,7 @@ class AugmentedLagrangian:
         rho = self._penalties.for_round(self._here, self._multipliers, self.running)
         shift = np.where(rho > 0, self._multipliers / (2 * rho), 0.0)
         limits = Box(self._constraints.limits.lower + shift, self._constraints.limits.upper + shift)
-        augmented = System(self._system.space, self._system.rows + self._constraints.penalties(limits, rho))
+        augmented = self._with_penalties(limits, rho)
 
         converged = np.zeros_like(self.running)
         failures = {}
@@ -153,6 +162,18 @@ class AugmentedLagrangian:
         self._multipliers = np.where(rho > 0, -2 * rho * excess, self._multipliers)
         return _Round(converged, failures, self._total(rho * excess**2))
 
+    def _take_back_strays(self, before: Surroundings, multipliers: np.ndarray, strain: np.ndarray) -> np.ndarray:
+        """Undo the round of each part whose penalties have let go of it, and tell which those are."""
+        worth = strain + abs(before.costs) + abs(self._here.costs)
+        strayed = self.running & self._penalties.have_let_go(before, self._here, worth)
+        if strayed.any():
+            self._move(strayed, before.values)
+            self._multipliers = np.where(self._penalties.of_entries(strayed), multipliers, self._multipliers)
+        return strayed
+
+    def _with_penalties(self, limits: Box, rho: np.ndarray) -> System:
+        return System(self._system.space, self._system.rows + self._constraints.penalties(limits, rho))
+
     def _tolerances(self, strain: np.ndarray) -> np.ndarray:
         """A part with many inequalities takes many rounds, so it solves each only as closely as its errors warrant.
 
@@ -161,6 +182,14 @@ class AugmentedLagrangian:
         warranted = np.minimum(TIGHTER * strain / abs(self._here.costs), LOOSEST)
         loose = self._penalties.crowded & (warranted > 100 * self._tolerance)
         return np.where(loose, 100.0 ** np.round(np.log10(warranted) / 2), self._tolerance)
+
+    def _move(self, parts: np.ndarray, values: Values) -> None:
+        """Give these values to the parts of the mask."""
+        for M, owners in self._ledger.system.partition.of_variables.items():
+            if self._system.space.moves(M):
+                changed = np.append(parts, False)[owners]
+                self._ledger.values[M][changed] = values[M][changed]
+        self._move_to_ledger()
 
     def _move_to_ledger(self) -> None:
         self._here = Surroundings(self._system, {M: params.copy() for M, params in self._ledger.values.items()})
@@ -178,7 +207,6 @@ class AugmentedLagrangian:
         """End those parts of the mask that meet their active constraints after steps too short to matter."""
         if not parts.any():
             return
-        ledger = self._ledger
         there, travelled = project(self._here, self._multipliers, self._penalties.of_entries(parts))
         errors = there.errors(self._multipliers)
         unpaid = self._total(abs(self._multipliers) * errors)  # what removing those errors would add to the cost
@@ -186,14 +214,34 @@ class AugmentedLagrangian:
         near = travelled + unpaid <= self._negligible() / TIGHTER + rounding
         feasible = self._total(~(errors <= FEASIBLE)) == 0
         met = parts & near & feasible
-        ledger.running[met] = False
-        ledger.converged[met] = True
         if there is not self._here:
-            for M, owners in ledger.system.partition.of_variables.items():
-                if self._system.space.moves(M):
-                    changed = np.append(met, False)[owners]
-                    ledger.values[M][changed] = there.values[M][changed]
-            self._move_to_ledger()
+            self._move(met, there.values)
+        self._ledger.note_converged(met & ~self._leave_saddles(met))
+
+    def _leave_saddles(self, parts: np.ndarray) -> np.ndarray:
+        """Move those parts of the mask whose cost curves downward along their active constraints, and tell which."""
+        costs = self._here.costs
+        have_forces = self._total(self._multipliers != 0) > 0
+        parts = parts & have_forces & (abs(costs) > self._zero_cost) & (costs + LOWER * abs(costs) < self._saddle_costs)
+        left = np.zeros_like(parts)
+        if not parts.any():
+            return left
+
+        # Each active entry is held where it stands, by a firm spring that exerts the force of its multiplier.
+        lower, upper = self._constraints.limits
+        rho = HOLDING * self._penalties.stiffness * ((self._multipliers != 0) | (lower == upper))
+        rest = self._here.constraints.values + np.where(rho > 0, self._multipliers / (2 * rho), 0.0)
+        restriction = self._with_penalties(Box(rest, rest), rho).restricted(np.flatnonzero(parts))
+        system = System(restriction.system.space, restriction.system.rows, like=self._last_system)
+        values = self._ledger.values_in(restriction)
+        step = step_off_saddles(system, values, self._tolerance)
+        if step.any() and (there := try_step(system, system.evaluate(values), step).point):
+            left[restriction.parts] = system.partition.any(step != 0)
+            self._saddle_costs[left] = costs[left]
+            before = self._here.values
+            self._ledger.keep_values(restriction, there.values)
+            self._move(~left, before)  # a step of zero can change an element's last digit
+        return left
 
     def _finish_stalled(self, settled: np.ndarray, failures: dict[int, Verdict]) -> None:
         """Where the errors are negligible, a descent that keeps failing does so for a reason of its own."""

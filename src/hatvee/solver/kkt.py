@@ -2,7 +2,8 @@
 
 B is semidefinite and the rows of A may depend on each other, so the Karush-Kuhn-Tucker matrix has no Cholesky factor.
 But B + AᵀSA has one, where S holds a stiff spring for each active entry. The method of multipliers then removes what
-the springs give.
+the springs give. It creeps where the rows of A nearly depend on each other, as a long chain of differences does, and
+there conjugate gradients on y take over.
 """
 
 from __future__ import annotations
@@ -12,12 +13,17 @@ from typing import NamedTuple
 import numpy as np
 
 from hatvee.solver.constraints import LinearConstraints
+from hatvee.solver.krylov import ConjugateGradients
 from hatvee.solver.space import Space
 from hatvee.sparse import Cholesky, Structure
 
 STIFF = 1e7  # a spring, as a multiple of its entry's own stiffness. It leaves B nine digits.
 REFINEMENTS = 30  # at most
 SETTLED = 1e-13  # they end once no spring's energy exceeds the square of this fraction of the first
+# The springs' stretch, as a fraction of the terms that it is the sum of:
+SLACK = 1e-9  # below this it may come from rows that depend on each other only on the constraints,
+TAUT = 1e-13  # and conjugate gradients take it to this
+MOST_ITERATIONS = 2000
 SOFTEST = 1e-4  # no coordinate of the metric is softer than this fraction of the typical one in its part
 
 
@@ -33,6 +39,12 @@ def own_stiffness(constraints: LinearConstraints, metric: np.ndarray, held: np.n
     """For each entry, the square of the shortest step that changes it by 1. It is 0 if no step changes it."""
     compliance = constraints.absolute_times(~held / metric, power=2)
     return np.divide(1.0, compliance, out=np.zeros_like(compliance), where=compliance > 1e-290)
+
+
+NEARLY_DEPENDENT = (
+    "the active constraints depend on each other too nearly to be solved for. Write a long chain of higher differences "
+    "as first differences, with further variables"
+)
 
 
 class Balance(NamedTuple):
@@ -76,3 +88,41 @@ class KKTSolver:
             falling = len(energies) == 1 or SETTLED**2 * energies[0] < energies[-1] < 0.9 * energies[-2]
             if not falling or len(energies) > REFINEMENTS:
                 return Balance(x, y)
+
+    def solve_exactly(self, b: np.ndarray) -> Balance | None:
+        """For t = 0, which some x always meets. None if the rows of A are too nearly dependent to find that."""
+        x, y = self.solve(b)
+        slack = self._slack_columns(x, y)
+        if not len(slack):
+            return Balance(x, y)
+        for k in slack:
+            y[:, [k]] += self._missing_reactions(b[:, [k]], y[:, [k]])
+        x = self._factor.solve(b - self._constraints.transpose_times(y))
+        y += self._springs * self._constraints.times(x)
+        return None if len(self._slack_columns(x, y)) else Balance(x, y)
+
+    def _missing_reactions(self, b: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """The change of y that takes the stretch out of all springs."""
+        A = self._constraints
+
+        def stretch_under(reactions: np.ndarray) -> np.ndarray:
+            return A.times(self._factor.solve(A.transpose_times(reactions)))
+
+        x = self._factor.solve(b - A.transpose_times(y))
+        enough = TAUT**2 * self._energy_of_terms(x[:, 0], y[:, 0])
+        iteration = ConjugateGradients(stretch_under, lambda stretch: self._springs * stretch, A.times(x))
+        for _ in range(MOST_ITERATIONS):
+            if iteration.error <= enough or not iteration.advance():
+                break
+        return iteration.x
+
+    def _slack_columns(self, x: np.ndarray, y: np.ndarray) -> list[int]:
+        energies = np.sum(self._springs * self._constraints.times(x) ** 2, axis=0)
+        return [k for k, own in enumerate(energies) if own > SLACK**2 * self._energy_of_terms(x[:, k], y[:, k])]
+
+    def _energy_of_terms(self, x: np.ndarray, y: np.ndarray) -> float:
+        """That of the springs, if the terms of A x did not cancel, and if they bore the reactions alone."""
+        springs = self._springs[:, 0]
+        bearing = springs > 0
+        stretch = self._constraints.absolute_times(abs(x))[bearing] + abs(y[bearing]) / springs[bearing]
+        return float(np.sum(springs[bearing] * stretch**2))

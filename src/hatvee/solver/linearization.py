@@ -26,7 +26,7 @@ from hatvee.solver.terms import Term
 from hatvee.solver.variables import Variable, common_shape, spread
 from hatvee.sparse import Cholesky, Matrix, Structure
 
-RIGID = 1e12  # the spring of an active constraint in a covariance, as a multiple of its own stiffness
+RIGID = 1e16  # the spring of an active constraint in a covariance, as a multiple of its own stiffness
 
 
 class TermRows(NamedTuple):
@@ -215,7 +215,9 @@ class Linearization:
     def _balance(self, b: ArrayLike) -> kkt.Balance:
         self._factor.solve(b)  # refuses a wrong shape
         solver = KKTSolver(self._factor, self.constraints, kkt.STIFF * self.active_set.stiffness)
-        return solver.solve(np.reshape(b, (self.size, -1)))
+        if balance := solver.solve_exactly(np.reshape(b, (self.size, -1))):
+            return balance
+        raise SingularError(kkt.NEARLY_DEPENDENT)
 
     @lazy
     def _factor(self) -> Cholesky:

@@ -9,12 +9,15 @@ from __future__ import annotations
 import numpy as np
 
 from hatvee.solver import kkt
-from hatvee.solver.active import Surroundings
+from hatvee.solver.active import TOUCHING, Surroundings
 from hatvee.solver.constraints import Constraints, joined
 
 CROWDED = 16  # inequalities in one part
+NEAR = 1e-4  # a start is near a point if the step to there is worth this fraction of its cost
+FLATTER = 0.5  # the squared slope of an entry, as a fraction of that before a round, from which it may lose its hold
 # Levels:
-FIRM = 1e4  # no part is given up under less,
+WARM = 100.0  # a part that starts on its active constraints has this,
+FIRM = 1e10  # no part is given up under less, since a long chain of constraints yields to little else,
 HIGHEST = 1e16  # and each is at this
 # The errors after a round, as a fraction of those before it:
 FAST = 0.01  # below this the penalties are stiff enough,
@@ -52,6 +55,32 @@ class Penalties:
             np.minimum.at(softest, here.part_of_coordinate, here.metric)
             self.stiffness[flat] = (self.of_entries(softest) / distance**2)[flat]
 
+    def first_multipliers(self, start: Surroundings) -> np.ndarray:
+        """Those of the entries that start on a limit, or near one in a part that nearly meets its constraints.
+
+        Such a part starts stiff. A multiplier's force on a curved constraint would throw it out of a soft penalty.
+        """
+        near = NEAR * abs(start.costs)
+        is_feasible = self.total(self.stiffness * start.errors(np.zeros(len(self.stiffness))) ** 2) <= near
+        reach = np.fmax(np.sqrt(self.of_entries(near * is_feasible) / self.stiffness), TOUCHING)
+        multipliers = np.nan_to_num(start.multipliers(reach=reach))
+        warm = is_feasible & (self.total(multipliers != 0) > 0)
+        warm &= ~self.crowded | (start.unbalanced(multipliers) <= near)
+        self._levels[warm] = WARM
+        return multipliers
+
+    def have_let_go(self, before: Surroundings, after: Surroundings, worth: np.ndarray) -> np.ndarray:
+        """The parts that a round has let stray to where a violated entry has too little slope to bring them back.
+
+        That is so where the step back to the limit would cost more than the part's `worth`.
+        """
+        limits = self._constraints.limits
+        old_excess, excess = (at.constraints.values - limits.clip(at.constraints.values) for at in (before, after))
+        is_worse = (abs(excess) > after.rounding) & ((excess * old_excess <= 0) | (abs(excess) > abs(old_excess)))
+        compliance = ~before.system.space.fixed / before.metric
+        old_slope, slope = (at.constraints.absolute_times(compliance, power=2) for at in (before, after))
+        return self.total(np.where(is_worse & (slope < FLATTER * old_slope), excess**2 / slope, 0.0)) > worth
+
     def for_round(self, here: Surroundings, multipliers: np.ndarray, running: np.ndarray) -> np.ndarray:
         """ρ for each entry. It is 0 outside the `running` parts.
 
@@ -70,6 +99,10 @@ class Penalties:
         factors = np.where(strain > FAST**2 * strain_before, 10.0, 1.0)
         factors = np.where((strain > STUCK**2 * strain_before) & (self._levels > 1), 100.0, factors)
         self._levels[parts] *= factors[parts]
+
+    def tighten(self, parts: np.ndarray) -> None:
+        """Raise the levels of these parts, whose round is to be taken again."""
+        self._levels[parts] *= 10
 
     def are_futile(self, strain: np.ndarray, strain_before: np.ndarray, unmoved: np.ndarray) -> np.ndarray:
         """For which parts stiffer penalties would be of no use, given those whose cost was `unmoved` by them."""

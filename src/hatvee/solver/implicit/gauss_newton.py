@@ -6,8 +6,9 @@ from typing import Protocol
 
 import numpy as np
 
+from hatvee.errors import GradientError
 from hatvee.groups import Array
-from hatvee.solver.kkt import STIFF, KKTSolver
+from hatvee.solver.kkt import NEARLY_DEPENDENT, STIFF, Balance, KKTSolver
 from hatvee.solver.linearization import Linearization
 from hatvee.solver.outcomes import NearFactor
 
@@ -61,7 +62,12 @@ class SparseGaussNewton:
             self._solver = KKTSolver(self._factor, self._constraints, STIFF * active_set.stiffness)
 
     def solve(self, b: np.ndarray) -> np.ndarray:
-        return self._solver.solve(b[:, None]).x[:, 0] if self.multipliers else self._factor.solve(b)
+        return self._balance(b).x[:, 0] if self.multipliers else self._factor.solve(b)
 
     def reactions(self, b: np.ndarray) -> list[np.ndarray]:
-        return self._constraints.split(self._solver.solve(b[:, None]).y[:, 0]) if self.multipliers else []
+        return self._constraints.split(self._balance(b).y[:, 0]) if self.multipliers else []
+
+    def _balance(self, b: np.ndarray) -> Balance:
+        if balance := self._solver.solve_exactly(b[:, None]):
+            return balance
+        raise GradientError(f"the solution has no gradient: {NEARLY_DEPENDENT}")
