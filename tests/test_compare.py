@@ -120,6 +120,8 @@ def test_graphs_with_gtsams_symbols_are_paired_by_their_ids():
     for pair in ("all.g2o", "some.g2o"), ("some.g2o", "all.g2o"):
         [score] = scores(*pair, "--align", "none")
         assert score["pairs"] == 6 and score["translation"]["max"] == 0
+    write("one.g2o", [("a", k) for k in range(3)])
+    assert scores("one.g2o", "other.g2o")[0]["pairs"] == 2
     assert "no pose has the same id" in run("all.g2o", "other.g2o").stderr
 
 
@@ -129,6 +131,10 @@ def test_rows_pair_in_order_with_as_many_whole_seconds(first):
     Trajectory(first + np.arange(50), TRUTH).write("slow.txt")
     [score] = scores("kitti.txt", "slow.txt", "--align", "none")
     assert score["pairs"] == 50 and score["translation"]["max"] < 1e-12
+    frames = np.r_[0:4, 5:51]  # as many, but with a gap
+    Trajectory(frames, TRUTH[frames % 50]).write("gap.txt")
+    [score] = scores("kitti.txt", "gap.txt", "--align", "none")
+    assert score["pairs"] == 49 and score["translation"]["max"] < 1e-12
 
 
 @pytest.mark.parametrize(

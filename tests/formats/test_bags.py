@@ -159,6 +159,7 @@ def test_a_robot_has_its_own_static_transforms_and_moving_ones_overrule_them(ros
     odometry = list(map(ros1.tf, STAMPS, POSES))
     bag = ros1.record(
         {
+            "/tf_static": [ros1.tf(0, first, "map", "odom"), ros1.tf(0, first, "base", "camera")],
             "/a/tf_static": [ros1.tf(0, first, "map", "odom")],
             "/b/tf_static": [ros1.tf(0, second, "map", "odom")],
             "/a/tf": odometry + [ros1.tf(stamp, second, "map", "odom") for stamp in STAMPS],
@@ -166,7 +167,7 @@ def test_a_robot_has_its_own_static_transforms_and_moving_ones_overrule_them(ros
         }
     )
     for robot in "ab":
-        assert_is(Trajectory.read(bag, topic=f"/{robot}/tf:map.base"), second @ POSES)
+        assert_is(Trajectory.read(bag, topic=f"/{robot}/tf:map.camera"), second @ POSES @ first)
 
 
 def test_a_frame_that_changes_its_parent_is_refused_if_poses_would_be_lost(ros1):

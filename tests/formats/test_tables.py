@@ -80,7 +80,19 @@ READABLE = {
     "split stamps": table(f"sec nsec {W_LAST}", ",", "sec,nanosec,x,y,z,qx,qy,qz,qw"),
     "split stamps in words": table(f"sec nsec {W_LAST}", ",", "Seconds,NanoSeconds,x,y,z,qx,qy,qz,qw"),
     "split microseconds": table(f"sec usec {W_LAST}", ",", "stamp (s),stamp (us),x,y,z,qx,qy,qz,qw"),
-    "a latency": table(f"s n {W_LAST} n", ",", "t,time_ms,x,y,z,qx,qy,qz,qw,time_us"),
+    "a latency": table(f"s blank {W_LAST} n", ",", "time,solve_time_ms,x,y,z,qx,qy,qz,qw,T"),
+    "the fraction first": table(f"nsec sec {W_LAST}", ",", "stamp/nanosec,stamp/sec,x,y,z,qx,qy,qz,qw"),
+    "the time twice": table(f"sec ms {W_LAST}", ",", "time_s,time_ms,x,y,z,qx,qy,qz,qw"),
+    "a temperature": table(f"ms {W_LAST} n", ",", "millis,x,y,z,qx,qy,qz,qw,T"),
+    "a remark on the time": table(f"s {W_LAST}", ",", "t (ROS time),x,y,z,qx,qy,qz,qw"),
+    "metadata": table(f"s {W_LAST}", " ", f"# t {W_LAST}\n# accuracy: 1 mm\n# 1 ms\n# country: US"),
+    "metadata that looks like rows": table(f"s {W_LAST}", " ", "gyro x = 1 y = 2 z = 3\nacc x = 4 y = 5 z = 6"),
+    "a sentence with brackets": table(f"s {W_LAST}", " ", "# exported from Vicon Tracker (mm) and converted to metres"),
+    "units in a comment": table("s X Y Z roll pitch yaw", " ", "# units: mm, deg\n# t x y z roll pitch yaw"),
+    "OptiTrack's unit": table("s X Y Z qx qy qz qw", ",", "Take Name,a,Length Units,Millimeters,Space,Global"),
+    "commas and tabs": table(f"s {W_LAST} n", ",\t", "t x y z qx qy qz qw fix".replace(" ", ",\t")),
+    "a tab after the mark": table(f"s {W_LAST} n", "\t", "# t x y z qx qy qz qw".replace(" ", "\t")),
+    "a tab after the names": table(f"n s {W_LAST}", "\t", "id t x y z qx qy qz qw ".replace(" ", "\t")),
     "an epoch": table(f"ms {W_LAST}", ",", "time (unix ms),x,y,z,qx,qy,qz,qw"),
     "mostly text": table(f"map s {W_LAST}" + " state" * 9, ",", "robot,t,x,y,z,qx,qy,qz,qw" + ",note" * 9),
     "text between tabs": table(
@@ -116,6 +128,10 @@ def test_columns_and_units_serve_the_rest(save):
     assert_is_the_path(Trajectory.read(file, columns=["t", *W_FIRST.split()]))
 
 
+def test_listed_columns_may_split_the_stamp(save):
+    assert_is_the_path(Trajectory.read(save(table(f"sec nsec map {W_LAST}", ",")), columns=f"sec nanosec _ {W_LAST}"))
+
+
 def test_a_row_of_units_serves_listed_columns(save):
     file = save(table("s X Y Z qx qy qz qw", ",", "Zeit,a,b,c,d,e,f,h\ns,mm,mm,mm,-,-,-,-"))
     assert_is_the_path(Trajectory.read(file, columns=f"t {W_LAST}"))
@@ -127,7 +143,7 @@ def test_positions_or_rotations_alone(save):
     rotations = Trajectory.read(save(table("s qw qx qy qz")), columns="t qw qx qy qz")
     assert type(rotations.poses) is SO3
     assert_allclose(rotations.poses.as_matrix(), ROTATIONS.as_matrix(), atol=1e-12)
-    planar = Trajectory.read(save("t x y theta\n0.5 1 2 0.25"))
+    planar = Trajectory.read(save("t x y theta angular_z pitch_rate\n0.5 1 2 0.25 3 4"))
     assert planar.poses.approx_equal(SE3.from_parts(SO3.exp([0, 0, 0.25]), [1, 2, 0]))
 
 
@@ -162,11 +178,12 @@ def test_an_estimator_starts_at_the_identity(save, content):
         (table("us x y z", ",", "t [µs],x,y,z").encode("cp1252"), {}, "which must be one of s, ms"),
         (table("s x y yaw", ",", "t,x,y,yaw\ns,m,m,°").encode("cp1252"), {}, "which must be one of rad, deg"),
         (table("s x y z", ",", "t,x [m],y,z [mm]"), {}, "y has no unit"),
-        (table("sec us x y z", ",", "sec,usec,x,y,z"), {}, "no fraction of a second"),
+        (table("sec ms x y z", ",", "sec,usec,x,y,z"), {}, "no fraction of a second"),
         (table(f"s {W_LAST}", ",", "t,gps_lat,gps_lon,gps_alt,qx,qy,qz,qw"), {}, "latitudes"),
         (table(f"s {W_LAST}", ",", "t,north,east,down,qx,qy,qz,qw"), {}, "not the next column as z"),
         (table("s z x y", ",", "t,GpsAltitude,x,y"), {}, "not 'GpsAltitude' as z"),
         (table("s roll pitch yaw", ",", "t,roll_angle,pitch_angle,yaw"), {}, "not 'roll_angle' as roll"),
+        (table("s x y z qx qy qz qw n", ",", "t,pos_n,pos_e,pos_d,qx,qy,qz,qw,fix"), {}, "not 'pos_n' as x"),
         (table("n s x y z", " ", "t x y z"), {}, "4 names .* 5 fields, so the first may be the number of the row"),
         (table("s state n x y z", " ", "t state sats x y z"), {}, "6 names .* 7 fields"),
         (table("s n x y z n", " ", "t frame id x y z speed"), {}, "7 names .* 6 fields"),

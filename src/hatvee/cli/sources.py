@@ -14,6 +14,8 @@ from hatvee.motion.files import in_space
 from hatvee.motion.times import MAX_SECONDS
 from hatvee.motion.trajectory import Trajectory
 
+SYMBOLS = np.uint64(2**56)  # GTSAM has so many for each letter
+
 
 class Source(NamedTuple):
     """A trajectory, with the ids of its poses if it is a graph's."""
@@ -54,7 +56,10 @@ def numbered_like(estimate: Source, reference: Source) -> Trajectory:
         return estimate.path
     if max(estimate.ids[-1], reference.ids[-1]) <= MAX_SECONDS:
         return estimate.path
-    _, own, theirs = np.intersect1d(estimate.ids, reference.ids, return_indices=True)
+    keys = estimate.ids, reference.ids
+    if all(ids[0] // SYMBOLS == ids[-1] // SYMBOLS for ids in keys):  # with one letter each, x7 is pose 7
+        keys = estimate.ids % SYMBOLS, reference.ids % SYMBOLS
+    _, own, theirs = np.intersect1d(*keys, return_indices=True)
     if not len(own):
         raise InputError(f"no pose has the same id; the first ids are {estimate.ids[0]} and {reference.ids[0]}")
     return Trajectory.from_frames(estimate.path.poses[own], reference.path.times[theirs])

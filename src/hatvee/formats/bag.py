@@ -21,7 +21,7 @@ import numpy as np
 from hatvee.errors import InputError, every
 from hatvee.formats import clock, units
 from hatvee.formats.compression import open_bytes, split_ending
-from hatvee.formats.frames import Transform, Tree, is_static_topic
+from hatvee.formats.frames import Transform, Tree, is_static_topic, topics_beside
 from hatvee.formats.imu import ImuFile, check_assumed_units
 from hatvee.formats.text import FilePath, inert, reading, refusal
 from hatvee.formats.trajectory import TrajectoryFile, check_quaternions
@@ -78,8 +78,7 @@ def read_bag_poses(path: FilePath, topic: str | None = None, progress: Progress 
 
         tf_topics = bag.topics_of(TF_TYPES)
         if found := _find(name, tf_topics):
-            static = _find(f"{found}_static", tf_topics) or _find("/tf_static", tf_topics)
-            tf_topics = [found] if static is None or is_static_topic(found) else [found, static]
+            tf_topics = topics_beside(found, tf_topics)
         transforms = _read_transforms(bag, tf_topics)
         if found and pair:
             return _chain(bag, transforms, pair)
@@ -275,7 +274,7 @@ def _read_transforms(bag: _Bag, topics: list[str]) -> dict[Transform, _Rows]:
         for stamped in message.transforms:
             transform = Transform(topic, stamped.header.frame_id.lstrip("/"), stamped.child_frame_id.lstrip("/"))
             transforms[transform].add(stamped, TRANSFORM_STAMPED(stamped))
-    return transforms
+    return dict(sorted(transforms.items(), key=lambda item: topics.index(item[0].topic)))
 
 
 def _chain(bag: _Bag, transforms: dict[Transform, _Rows], pair: str) -> list[Link]:

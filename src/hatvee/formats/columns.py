@@ -93,6 +93,8 @@ def columns_option(names: str | Sequence[str], allowed: Sequence[str]) -> Column
         name, unit = quantity(label)
         if name is None or name not in allowed:
             raise InputError(f"columns has '{inert(label)}'; each name must be _ or one of {' '.join(allowed)}")
+        if name == "t" and name in columns and units.is_below_a_second(unit):
+            name = "fraction"
         if name in columns:
             raise InputError(f"columns has '{inert(label)}' twice; write _ for a column to skip")
         columns[name] = Column(place, unit, label)

@@ -47,7 +47,7 @@ def is_title(line: str) -> bool:
 
 
 def are_alike(first: str, second: str) -> bool:
-    """Whether two lines begin with text, and have three numbers at the same places. Those are rows, not titles."""
+    """Whether two lines begin with text, and have three numbers at the same places."""
 
     def places(line: str) -> set[int]:
         fields = re.split(r"[,;\t]" if re.search(r"[,;\t]", line) else " +", line, maxsplit=MAX_NAMES)
@@ -64,7 +64,7 @@ def find_delimiter(titles: list[str], row: str) -> str | None:
 
 def _delimiter_of_header(titles: list[str], row: str) -> str | None:
     """The one that gives the row a field for each name, if some of those may hold text or nothing."""
-    for delimiter in "\t;,":
+    for delimiter in ";,\t":
         width = len(without_comment(row).split(delimiter))
         if width > 2:
             header = find_header(titles, width)

@@ -25,6 +25,13 @@ def is_static_topic(topic: str) -> bool:
     return topic.endswith("tf_static")
 
 
+def topics_beside(topic: str, topics: list[str]) -> list[str]:
+    """A topic of transforms, its own static one, and then those that are no other robot's. The earlier overrule."""
+    of_others = {f"{other}_static" for other in topics if other != topic and other.lstrip("/") != "tf"}
+    static = [other for other in topics if is_static_topic(other) and other != topic and other not in of_others]
+    return [topic, *sorted(static, key=lambda other: other != f"{topic}_static")]
+
+
 class Step(NamedTuple):
     transform: Transform
     is_inverted: bool  # it goes from the child up to the parent

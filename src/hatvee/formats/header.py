@@ -2,13 +2,15 @@
 
 import re
 from collections import Counter
+from itertools import takewhile
 from typing import NamedTuple
 
 from hatvee.formats import units
 from hatvee.formats.columns import UNITS, WORD_AND_UNIT, Column, Columns, endings, letters, quantity
 
 MAX_NAMES = 1000  # that are looked at in one line
-PLAIN_TIME = re.compile(r"t|ts|time|stamp|timestamp")
+RATE = re.compile(r"rate|vel|velocity|speed|twist|linear|angular|acc|accel|acceleration", re.I)  # a word of a label
+UNITS_REMARK = re.compile(r"(?:^[#%/ ]*units? *[:=]|length units? *[:=,])(.*)", re.I)
 
 
 class Header(NamedTuple):
@@ -17,30 +19,35 @@ class Header(NamedTuple):
     columns: Columns  # those whose names are known
     labels: list[str]  # all of its names
     unit_row: tuple[str, ...] = ()  # a unit for each of those, from a line below
+    common_units: tuple[str, ...] = ()  # each serves all columns of its kind, as after "units: mm, deg"
 
-    def unknown_column(self, place: int, name: str) -> Column:
-        """A column whose label is not known, with the unit that is stated for it if it holds this quantity."""
-        if place >= len(self.labels):
-            return Column(place)
-        label = self.labels[place]
-        stated = [quantity(label)[1], *self.unit_row[place : place + 1]]
-        stated += [ending for _, ending in endings(label) if units.find_unit(ending, UNITS.get(name, {}))]
-        unit = next(filter(None, stated), "")
-        return Column(place, unit, label) if unit else Column(place)
+    def unit_of(self, place: int, name: str, width: int) -> str:
+        """What is stated for a column of this quantity, apart from in a known label. Rows have `width` fields."""
+        kind = UNITS.get(name, {})
+        stated: list[str] = []
+        if width == len(self.labels):
+            label = self.labels[place]
+            stated += filter(units.is_unit, [quantity(label)[1]])
+            stated += [ending for _, ending in endings(label) if units.find_unit(ending, kind)]
+        stated += self.unit_row[place : place + 1]
+        common = sorted({unit for unit in self.common_units if units.find_unit(unit, kind)})
+        return next(filter(None, stated), " or ".join(common))  # several are then refused as unknown
 
     def unknown_label(self, pattern: str) -> str | None:
-        """The first label that is not known, and has a word which matches this pattern."""
+        """The first label that is not known, is that of no rate, and has a word which matches this pattern."""
         known = {column.place for column in self.columns.values()}
         for place, label in enumerate(self.labels):
             words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", label)
-            if place not in known and any(re.fullmatch(pattern, word, re.I) for word in words):
+            matches = any(re.fullmatch(pattern, word, re.I) for word in words)
+            if matches and place not in known and not any(map(RATE.fullmatch, words)):
                 return label
         return None
 
 
 def find_header(lines: list[str], width: int) -> Header:
-    """The header among the lines above rows of `width` fields. A line of units below it counts as well."""
+    """The header among the lines above rows of `width` fields, with the units that the other lines give."""
     best = Header({}, [])
+    common: list[str] = []
     for line in lines:
         splits = _splits(line)
         for labels in splits:
@@ -48,15 +55,29 @@ def find_header(lines: list[str], width: int) -> Header:
             is_header = len(header.columns) > 1 or (len(labels) == width and (header.columns or _has_units(labels)))
             if is_header and len(header.columns) >= len(best.columns):
                 best = header
-        if not best.labels and len(splits[-1]) == width and _is_unit_row(splits[-1]):
-            best = Header({}, splits[-1])
-        best = _with_units(best, splits[-1])
-    return best
+
+        fields = splits[-1]
+        if remark := UNITS_REMARK.search(line[: 10 * MAX_NAMES]):
+            common += takewhile(units.is_unit, remark[1].replace(",", " ").split())
+        elif ":" in line or not _is_unit_row(fields):
+            continue
+        elif len(fields) == (len(best.labels) or width):
+            best = best._replace(labels=best.labels or fields, unit_row=tuple(map(_unit_in, fields)))
+        elif all(map(units.is_unit, filter(None, fields))):
+            common += fields
+
+    best = best._replace(common_units=tuple(common))
+    columns = {
+        name: column._replace(unit=column.unit or best.unit_of(column.place, name, width))
+        for name, column in best.columns.items()
+    }
+    return best._replace(columns=columns)
 
 
 def _splits(line: str) -> list[list[str]]:
     """The ways to split a line into names. People write a header with spaces above rows with commas, too."""
-    line = line.replace('"', "").strip(" ").lstrip("#%/ ")
+    line = line.replace('"', "").strip(" ")
+    line = re.sub(r"^[#%/][#%/\s]*", "", line)
     line = line.rpartition(": ")[2]  # after a label such as "format: "
     splits = [WORD_AND_UNIT.findall(line.replace(",", " "))]
     splits += [[label.strip() for label in line.split(mark)] for mark in "\t;," if mark in line]
@@ -76,31 +97,36 @@ def _header(labels: list[str], width: int) -> Header:
     columns = {name: column for name, column in found if counts[name] == 1 and name != "t"}
     if "qw" not in columns:
         columns = {name: column for name, column in columns.items() if not re.fullmatch(r"[qQ]_?\d", column.label)}
-    return Header(columns | _clock([column for name, column in found if name == "t"]), labels)
+    times = [column for name, column in found if name == "t" and (column.label != "T" or not column.place)]
+    return Header(columns | _clock(times), labels)  # a later T is a temperature
 
 
 def _clock(times: list[Column]) -> Columns:
     """Which of the columns of times to go by. A ROS message's own stamp comes before the time at which it arrived.
 
-    A next column in a finer unit, as in "sec, nanosec", holds the fraction of a second.
+    Two of one name, as "sec, nanosec" or "stamp [s], stamp [us]", hold the seconds and their fraction.
     """
 
+    def name(column: Column) -> str:
+        return letters(column.label).removesuffix(letters(column.unit))
+
     def rank(column: Column) -> int:
-        name = letters(column.label).removesuffix(letters(column.unit))
-        if "headerstamp" in name:
+        if "headerstamp" in name(column):
             return 0
-        if PLAIN_TIME.fullmatch(name):
-            return 1
-        return 2 if name.startswith(("time", "stamp")) else 3
+        return 1 if name(column).startswith(("time", "stamp")) else 2
 
     if not times:
         return {}
     clock = min(times, key=rank)
     if clock.label == "field.header.stamp":  # as `rostopic echo -p` writes it
         return {"t": clock._replace(unit="ns")}
-    for column in times:
-        if column.place == clock.place + 1 and units.find_unit(column.unit, units.TIME) not in (None, "s"):
-            return {"t": clock, "fraction": column}
+    alike = [column for column in times if name(column) in (name(clock), "")]
+    seconds = [column for column in alike if units.find_unit(column.unit, units.TIME) == "s"]
+    fractions = [column for column in alike if units.is_below_a_second(column.unit)]
+    if fractions and seconds:
+        return {"t": seconds[0], "fraction": fractions[0]}
+    if fractions and not clock.unit and not name(fractions[0]):  # as in "timestamp, nsec"
+        return {"t": clock, "fraction": fractions[0]}
     return {"t": clock}
 
 
@@ -108,10 +134,10 @@ def _clock(times: list[Column]) -> Columns:
 
 
 def _has_units(labels: list[str]) -> bool:
-    """Whether some label has a known unit in brackets, or at its end."""
-    stated = [quantity(label)[1] for label in labels]
-    stated += [ending for label in labels for _, ending in endings(label)]
-    return any(map(units.is_unit, stated))
+    """Whether the first label or several have a known unit, in brackets or at the end. A sentence may have one."""
+    stated = [[quantity(label)[1], *(ending for _, ending in endings(label))] for label in labels]
+    has_unit = [any(map(units.is_unit, own)) for own in stated]
+    return any(has_unit[:1]) or sum(has_unit) > 1
 
 
 def _is_unit_row(fields: list[str]) -> bool:
@@ -123,25 +149,4 @@ def _is_unit_row(fields: list[str]) -> bool:
 
 def _unit_in(field: str) -> str:
     """Without its brackets. A "-" or a "1" stands for none."""
-    return field.strip("[]()") if re.search(r"[^-\[\]()1]", field) else ""
-
-
-def _with_units(header: Header, fields: list[str]) -> Header:
-    """The header, with the units that this line gives: one for each label, or else one for each kind of column."""
-    if not _is_unit_row(fields):
-        return header
-    row = tuple(map(_unit_in, fields))
-    if len(row) == len(header.labels):
-        header = header._replace(unit_row=row)
-        stated = {name: row[column.place] for name, column in header.columns.items()}
-    elif all(map(units.is_unit, filter(None, row))):
-        stated = {name: _only_unit(row, UNITS.get(name, {})) for name in header.columns}
-    else:
-        return header
-    columns = {name: column._replace(unit=column.unit or stated[name]) for name, column in header.columns.items()}
-    return header._replace(columns=columns)
-
-
-def _only_unit(row: tuple[str, ...], kind: units.Units) -> str:
-    """The row's unit of this kind. Several are joined, and then refused as unknown."""
-    return " or ".join(sorted({unit for unit in row if units.find_unit(unit, kind)}))
+    return field.strip("[]()") if re.search(r"[^-\[\]()]", field) and field != "1" else ""

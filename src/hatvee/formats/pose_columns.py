@@ -125,6 +125,8 @@ def _lack(file: OpenTable, columns: Columns) -> str | None:
             return f"x and y, but not '{inert(label)}' as z"
     if "yaw" in columns and "roll" not in columns and (label := file.header.unknown_label("roll|pitch")):
         return f"yaw, but not '{inert(label)}' as roll or pitch"
+    if "x" not in columns and (label := file.header.unknown_label("pos|position")):
+        return f"a rotation, but not '{inert(label)}' as x, y or z"
     if "x" not in columns and (parts := [name for name in named if name in POSITION]):
         return f"only {' '.join(parts)} of a position"
     if not _has_rotation(columns) and (parts := [name for name in named if name in ROTATION]):

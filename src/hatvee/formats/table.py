@@ -13,7 +13,7 @@ import numpy as np
 
 from hatvee.errors import InputError, every
 from hatvee.formats import clock
-from hatvee.formats.columns import UNITS, VECTORS, Columns
+from hatvee.formats.columns import UNITS, VECTORS, Column, Columns
 from hatvee.formats.fields import (
     are_alike,
     find_delimiter,
@@ -26,11 +26,11 @@ from hatvee.formats.fields import (
 from hatvee.formats.header import Header, find_header
 from hatvee.formats.stamps import DIGITS_TO_NANOSECONDS, MAX_NANOSECONDS, parse_stamps
 from hatvee.formats.text import FilePath, Lines, inert, length_fault, read_lines, refusal
-from hatvee.formats.units import find_unit
+from hatvee.formats.units import TIME, find_unit
 
 MAX_TITLES = 100  # lines of titles and column names that are not marked as comments
 MAX_STAMP = 64  # characters
-NO_TIME_UNIT = re.compile(r"\b(unix|posix|epoch|utc|gps|tai|ros|float\d*|double|u?int\d*)\b", re.I)
+OTHER_TIME_UNIT = re.compile(r"\b(min|mins|minutes?|h|hours?|d|days?|ticks?)\b|[\udc80-\udcff]", re.I)
 
 
 class _Block(NamedTuple):
@@ -75,12 +75,9 @@ class Table(NamedTuple):
         column = self.columns[name]
         if name not in UNITS or not column.unit.strip("-"):
             return None
-        text = column.unit
-        if name == "t":  # as in "UTC", "unix ms" or "ms since boot"
-            text = NO_TIME_UNIT.sub("", text).partition("since")[0]
-            if not text.strip(" ,"):
-                return None
-        if unit := find_unit(text, UNITS[name]):
+        if name == "t" and not OTHER_TIME_UNIT.search(column.unit):  # a remark, such as "UTC" or "ms since boot"
+            return next(filter(None, (find_unit(word, TIME) for word in re.split(r"[\W_]+", column.unit))), None)
+        if unit := find_unit(column.unit, UNITS[name]):
             return unit
         cause = f"the column '{inert(column.label)}' has the unit '{inert(column.unit)}'"
         raise refusal(self.path, None, f"{cause}, which must be one of {', '.join(UNITS[name])}")
@@ -110,11 +107,17 @@ class Table(NamedTuple):
         blocks = [parse_stamps(b, unit) if b.dtype.kind == "S" else b * per_unit for b in self.exact_times]
         stamps = np.concatenate(blocks)
         if "fraction" in self.columns and unit == "s" and every(times == np.rint(times)):
-            fraction = self.vectors(["fraction"])[:, 0]
-            self._require((fraction >= 0) & (fraction < 1), "is followed by a time that is no fraction of a second")
-            stamps += np.rint(fraction * per_unit).astype(np.int64)
+            stamps += self._fractions()
         clock.check_digits(stamps, self.refusal)
         return stamps
+
+    def _fractions(self) -> np.ndarray:
+        """The nanoseconds that follow whole seconds. Their column may also give the whole time again."""
+        nanoseconds = 10 ** DIGITS_TO_NANOSECONDS[self.unit("fraction") or "ns"]
+        seconds, rest = np.divmod(self.raw("fraction"), 1e9 / nanoseconds)
+        is_whole_time = every(seconds == self.raw("t"))
+        self._require((seconds == 0) | is_whole_time, "is followed by a time that is no fraction of a second")
+        return np.rint(rest * nanoseconds).astype(np.int64)
 
     def _require(self, holds: np.ndarray, fault: str) -> None:
         if not every(holds):
@@ -150,17 +153,17 @@ class OpenTable(NamedTuple):
         for name, column in columns.items():
             if column.unit:
                 continue
-            if column.place not in named:
-                if len(self.header.labels) == len(self.fields):
-                    merged[name] = self.header.unknown_column(column.place, name)
-            elif UNITS.get(named[column.place]) is UNITS.get(name):
+            if column.place in named and UNITS.get(named[column.place]) is UNITS.get(name):
                 merged[name] = self.header.columns[named[column.place]]
+            elif column.place not in named and (unit := self.header.unit_of(column.place, name, len(self.fields))):
+                merged[name] = Column(column.place, unit, name)
         return merged
 
     def check_places(self, columns: Columns) -> None:
         """Refuse columns from a header whose names may not stand above their own fields."""
         extra = len(self.fields) - len(self.header.labels)
-        if not extra or (extra < 0 and self.delimiter):
+        names_without_fields = any(self.header.labels[len(self.fields) :])
+        if extra <= 0 and (self.delimiter or not names_without_fields):
             return
         known = {column.place for column in self.header.columns.values()}
         last = max(column.place for column in columns.values())
@@ -250,23 +253,28 @@ def open_table(path: FilePath) -> OpenTable:
     """Read a file as far as its first row of numbers."""
     titles: deque[str] = deque(maxlen=MAX_TITLES)
     unmarked = 0
-    doubted: tuple[list[str], Lines] | None = None  # the last line that was taken for a title, after those above it
+    alike: list[Lines] = []  # the last unmarked titles, as far back as they are alike. They may be rows of much text.
+    above_alike: list[str] = []
     blocks = read_lines(path)
     for lines in blocks:
         for row, line in enumerate(lines.text):
             if text := tidy(line):
-                if doubted and are_alike(tidy(doubted[1].text[0]), text):
-                    return _opened(*doubted, chain([lines[row:]], blocks))
+                if not (alike and are_alike(tidy(alike[-1].text[0]), text)):
+                    alike = []
+                    above_alike = list(titles)
                 if unmarked == MAX_TITLES or not is_title(text):
-                    return _opened(list(titles), lines[row:], blocks)
+                    return _opened(above_alike, chain(alike, [lines[row:]], blocks))
                 unmarked += 1
-                doubted = list(titles), lines[row : row + 1]
+                alike.append(lines[row : row + 1])
             if line.strip(",; \t"):
                 titles.append(line)
+    if len(alike) > 1:
+        return _opened(above_alike, iter(alike))
     raise refusal(path, None, "there are no rows of numbers")
 
 
-def _opened(titles: list[str], rows: Lines, later_blocks: Iterator[Lines]) -> OpenTable:
+def _opened(titles: list[str], blocks: Iterator[Lines]) -> OpenTable:
+    rows = next(blocks)
     first = tidy(rows.text[0])
     delimiter = find_delimiter(titles, rows.text[0])
     width = len(first.split(delimiter))
@@ -279,4 +287,4 @@ def _opened(titles: list[str], rows: Lines, later_blocks: Iterator[Lines]) -> Op
     is_wider = delimiter == "," and header.columns and len(fields) > named
     if is_wider and "." not in first:  # each number may have been split at a decimal comma
         raise rows.refusal(0, f"{length_fault(fields, named, delimiter)}; the header has {named} names")
-    return OpenTable(rows.path, titles, header, delimiter, rows[:1], fields, chain([rows], later_blocks))
+    return OpenTable(rows.path, titles, header, delimiter, rows[:1], fields, chain([rows], blocks))

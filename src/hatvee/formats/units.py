@@ -60,6 +60,10 @@ def is_unit(text: str) -> bool:
     return any(find_unit(text, kind) for kind in KINDS)
 
 
+def is_below_a_second(text: str) -> bool:
+    return find_unit(text, TIME) not in (None, "s")
+
+
 def unit_option(option: str, value: str | None, units: Units) -> str | None:
     """The name of the unit that an option such as `time_unit` gives, or None if it was left out."""
     if value is None:

@@ -239,9 +239,9 @@ class Trajectory(Generic[G]):
     def _pairs(self, other: Trajectory[Any], tolerance: float) -> tuple[np.ndarray, np.ndarray]:
         if not isinstance(other, Trajectory):
             raise InputError(f"the reference has the type {type(other).__name__}; it must be a Trajectory")
-        # Times that are whole numbers are frames by another name, unless there is one for each plain row.
+        # Times that are whole numbers are frames by another name, unless they count as many plain rows.
         timed, framed = (self, other) if self.has_times else (other, self)
-        are_rows = np.array_equal(framed.times, np.arange(len(timed)))
+        are_rows = np.array_equal(framed.times, timed.times - timed.times[0])
         are_frames = not are_rows and np.array_equal(timed.times, np.rint(timed.times))
         if self.has_times == other.has_times or are_frames:
             return evaluation.pairs(self.times, other.times, tolerance)
