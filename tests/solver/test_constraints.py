@@ -9,7 +9,7 @@ from scipy.linalg import null_space
 from scipy.optimize import Bounds, NonlinearConstraint, minimize
 
 import hatvee as hv
-from hatvee import SE2, SE3
+from hatvee import SE2, SE3, SO3
 from tests.solver.hock_schittkowski import CASES
 
 
@@ -180,6 +180,59 @@ def test_a_start_near_a_solution_stays_there(rng, offset, idle_limits):
     solution = problem.solve()
     assert solution.converged, solution.reason
     np.testing.assert_allclose(solution[q], bent, atol=1e-8)
+
+
+def test_a_planned_path_is_not_planned_anew_from_its_solution():
+    def dynamics(a, b, u):
+        return a + 0.2 * np.stack([u[0] * np.cos(a[2]), u[0] * np.sin(a[2]), u[1]]) - b
+
+    problem = hv.Problem()
+    x = problem.variable(np.zeros((20, 16, 3)))
+    u = problem.variable(np.zeros((20, 15, 2)), lower=[-0.2, -1], upper=[1.5, 1])
+    problem.fix(x[:, 0])
+    problem.add(lambda x: x[:2] - [6.0, 0.0], x[:, 1:])
+    problem.add(difference, u, [0.0, 0.0])
+    problem.constrain(dynamics, x[:, :-1], x[:, 1:], u, equal=0)
+    obstacles = np.array([np.random.default_rng(seed).normal([1.6, 0], 0.3, (1, 2)) for seed in range(20)])
+    problem.constrain(lambda x, centre: np.linalg.norm(x[:2] - centre), x[:, 1:], obstacles, lower=0.7)
+    first = problem.solve()
+    again = problem.solve(initial=first)
+    assert first.converged and again.converged
+    np.testing.assert_allclose(again[x], first[x], atol=1e-3)
+
+
+def test_an_entry_that_holds_but_for_rounding_constrains_nothing(rng):
+    """A planar arm on a tilted mount, with the gap to its target in all three axes of the mount."""
+    mounts = SO3.random(20, rng)
+    angles = rng.normal([0.3, 0.8, 0.7], 0.1, (20, 3))
+    targets = mounts.apply(np.append(tip(np.array([0.3, 0.8, 0.7])), 0))
+
+    def solve(axes):
+        def gap(q, R, target):
+            return R.inverse().apply(R.apply(np.append(tip(q), 0)) - target)[:axes]
+
+        problem = hv.Problem()
+        q = problem.variable(angles)
+        problem.add(difference, q, angles, sigma=0.1)
+        problem.constrain(gap, q, mounts, targets, equal=0)
+        solution = problem.solve()
+        assert solution.converged, solution.reason
+        return np.column_stack([solution[q], solution.covariance(q).reshape(20, 9)])
+
+    np.testing.assert_allclose(solve(3), solve(2), atol=1e-6)
+
+
+def test_rounding_far_from_the_origin_does_not_make_redundant_entries_independent(rng):
+    """A cross product has three entries, but only two hold three points on a line. They keep 7 of 9 directions."""
+    points = [5e5, 5e6, 0] + np.arange(3)[:, None] * rng.normal(0, 0.1, (20, 1, 3)) + rng.normal(0, 0.01, (20, 3, 3))
+    problem = hv.Problem()
+    x = problem.variable(points)
+    problem.add(lambda x, z: x - z, x, points)
+    problem.constrain(lambda a, b, c: np.cross(b - a, c - a), x[:, 0], x[:, 1], x[:, 2], equal=0)
+    solution = problem.solve()
+    assert solution.converged, solution.reason
+    np.testing.assert_allclose(np.einsum("nkii->n", solution.covariance(x)), 7, atol=1e-2)
+    assert np.trace(problem.linearize(solution).solve(np.eye(180))) == pytest.approx(140, abs=1e-2)
 
 
 def test_a_cost_that_pulls_to_where_the_constraint_has_no_slope(rng):

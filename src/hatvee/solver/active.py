@@ -6,6 +6,7 @@ multiplier is the rate at which the least cost rises with its limit: positive at
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +34,7 @@ class ActiveSet(NamedTuple):
     active: np.ndarray  # the entries that are on a limit and must stay there
     multipliers: np.ndarray
     stiffness: np.ndarray  # each entry's own; 0 if it is not active
+    blur: np.ndarray | float = 0.0  # the fraction by which each entry's slope changes with its variables' last digits
 
     @classmethod
     def of_fixed(cls, fixed: np.ndarray) -> ActiveSet:
@@ -73,9 +75,15 @@ class Surroundings:
 
     @lazy
     def rounding(self) -> np.ndarray:
-        """How far each entry moves with its own last digits and those of its variables."""
-        moves = self.constraints.absolute_times(self.system.space.magnitudes(self.values))
-        return 2 * EPSILON * (abs(self.constraints.values) + np.nan_to_num(moves, posinf=0.0))
+        """How far each entry moves with its own last digits and those of its variables.
+
+        One that has no slope may be what is left of its row's other entries, and has their rounding.
+        """
+        space = self.system.space
+        moves = self.constraints.absolute_times(space.magnitudes(self.values))
+        own = 2 * EPSILON * (abs(self.constraints.values) + np.nan_to_num(moves, posinf=0.0))
+        is_flat = kkt.own_stiffness(self.constraints, self.metric, space.fixed) == 0
+        return np.where(is_flat, self.constraints.largest_in_row(own), own)
 
     def errors(self, multipliers: np.ndarray) -> np.ndarray:
         """How far each entry is from where it must end, beyond what rounding explains."""
@@ -102,8 +110,21 @@ class Surroundings:
             gradient = gradient - self.constraints.transpose_times(multipliers[:, None])[:, 0]
         pressed = self._pressed(gradient)
         held = self.system.space.fixed | pressed
-        stiffness = active * kkt.own_stiffness(self.constraints, self.metric, held) if active.any() else 0.0 * active
-        return ActiveSet(held, np.where(pressed, gradient, 0.0), active, multipliers, stiffness)
+        stiffness = blur = np.zeros(len(active))
+        if active.any():
+            stiffness = active * kkt.own_stiffness(self.constraints, self.metric, held)
+            blur = np.sqrt(stiffness * self._slope_errors(held))
+        return ActiveSet(held, np.where(pressed, gradient, 0.0), active, multipliers, stiffness, blur)
+
+    def _slope_errors(self, held: np.ndarray) -> np.ndarray:
+        """For each entry, the square of the change in its slope when the variables move by their last digits."""
+        space = self.system.space
+        noise = np.random.default_rng(0).standard_normal(self._size)
+        nudge = 2 * EPSILON * space.magnitudes(self.values) * noise * ~held
+        nearby = Surroundings(self.system, space.plus(self.values, nudge)).constraints
+        pairs = zip(self.constraints.groups, nearby.groups, strict=True)
+        change = LinearConstraints([replace(here, J=there.J - here.J) for here, there in pairs])
+        return np.nan_to_num(change.absolute_times(~held / self.metric, power=2), posinf=0.0)
 
     def multipliers(self, estimates: np.ndarray | None = None, reach: np.ndarray | float = TOUCHING) -> np.ndarray:
         """Those that best balance the gradient. Of several that do, the nearest to the estimates.

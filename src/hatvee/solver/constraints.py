@@ -182,6 +182,10 @@ class LinearConstraints:
         """Σⱼ |Aᵢⱼ|ᵖ vⱼ for each entry i."""
         return joined([replace(rows, J=abs(rows.J) ** power).times(v[:, None]) for rows in self.groups])
 
+    def largest_in_row(self, vector: np.ndarray) -> np.ndarray:
+        """For each entry, the largest number among the entries of its row."""
+        return joined([own.max(axis=1, initial=0.0).repeat(own.shape[1]) for own in self.split(vector)])
+
     def springs(self, stiffness: np.ndarray) -> list[LinearRows]:
         """Rows that add Aᵀ diag(stiffness) A to H."""
         roots = self.split(np.sqrt(stiffness))

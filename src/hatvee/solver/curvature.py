@@ -14,9 +14,9 @@ from hatvee.solver.line_search import try_step
 from hatvee.solver.space import Values
 from hatvee.solver.system import System
 
-MOST_STEPS = 30
+MOST_STEPS = 100
 SOLVED = 1e-6  # the squared residual, as a fraction of the first, that leaves no room for a saddle
-SADDLE = -1e-3  # the curvature, as a fraction of that of H, below which it is more than error
+MARGIN = 1e-3  # this fraction of H is added to the Hessian, so that its errors make no saddle
 # Lengths, as fractions of the step that would double the cost by H:
 DIFFERENCE = 1e-5  # for a difference of gradients
 EXIT = 0.03  # to leave a saddle
@@ -43,14 +43,16 @@ def step_off_saddles(system: System, values: Values, tolerance: float) -> np.nda
         if not running.any():
             break
         direction = np.where(parts.spread(running), direction, 0.0)
-        stiffness = parts.total(direction * solver.times(direction))
+        by_model = np.where(held, 0.0, solver.times(direction))
+        stiffness = parts.total(direction * by_model)
         doubling = parts.spread(np.where(running & (stiffness > 0), np.sqrt(costs / stiffness), 1.0))
         nearby = try_step(system, point, DIFFERENCE * doubling * direction).point
         if nearby is None:
             break
         product = np.where(held, 0.0, jacobian.gradient(system, nearby) - model.gradient) / (DIFFERENCE * doubling)
+        product += MARGIN * by_model
         curvature = parts.total(direction * product)
-        step = np.where(parts.spread(running & (curvature < SADDLE * stiffness)), EXIT * doubling * direction, step)
+        step = np.where(parts.spread(running & (curvature < 0)), EXIT * doubling * direction, step)
 
         running &= curvature > 0
         residual = np.where(parts.spread(running), residual - parts.spread(error / curvature) * product, 0.0)

@@ -22,8 +22,10 @@ REFINEMENTS = 30  # at most
 SETTLED = 1e-13  # they end once no spring's energy exceeds the square of this fraction of the first
 # The springs' stretch, as a fraction of the terms that it is the sum of:
 SLACK = 1e-9  # below this it may come from rows that depend on each other only on the constraints,
+BLURRED = 100  # as it may below so many times the relative error of a row,
 TAUT = 1e-13  # and conjugate gradients take it to this
 MOST_ITERATIONS = 2000
+NO_SLOPE = 1e-13  # below this fraction of the steepest in its row, an entry's slope is rounding
 SOFTEST = 1e-4  # no coordinate of the metric is softer than this fraction of the typical one in its part
 
 
@@ -36,9 +38,13 @@ def metric(diagonal: np.ndarray, parts: np.ndarray) -> np.ndarray:
 
 
 def own_stiffness(constraints: LinearConstraints, metric: np.ndarray, held: np.ndarray) -> np.ndarray:
-    """For each entry, the square of the shortest step that changes it by 1. It is 0 if no step changes it."""
+    """For each entry, the square of the shortest step that changes it by 1. It is 0 if no step changes it.
+
+    That includes an entry that moves only by rounding, as one across the plane of a planar mechanism does.
+    """
     compliance = constraints.absolute_times(~held / metric, power=2)
-    return np.divide(1.0, compliance, out=np.zeros_like(compliance), where=compliance > 1e-290)
+    has_slope = compliance > np.maximum(NO_SLOPE**2 * constraints.largest_in_row(compliance), 1e-290)
+    return np.divide(1.0, compliance, out=np.zeros_like(compliance), where=has_slope)
 
 
 NEARLY_DEPENDENT = (
@@ -89,17 +95,21 @@ class KKTSolver:
             if not falling or len(energies) > REFINEMENTS:
                 return Balance(x, y)
 
-    def solve_exactly(self, b: np.ndarray) -> Balance | None:
-        """For t = 0, which some x always meets. None if the rows of A are too nearly dependent to find that."""
+    def solve_exactly(self, b: np.ndarray, blur: np.ndarray | float) -> Balance | None:
+        """For t = 0, which some x always meets. None if the rows of A are too nearly dependent to find that.
+
+        `blur` is the relative error of each row.
+        """
+        allowed = np.maximum(SLACK, BLURRED * blur)
         x, y = self.solve(b)
-        slack = self._slack_columns(x, y)
-        if not len(slack):
+        slack = self._slack_columns(x, y, allowed)
+        if not slack:
             return Balance(x, y)
         for k in slack:
             y[:, [k]] += self._missing_reactions(b[:, [k]], y[:, [k]])
         x = self._factor.solve(b - self._constraints.transpose_times(y))
         y += self._springs * self._constraints.times(x)
-        return None if len(self._slack_columns(x, y)) else Balance(x, y)
+        return None if self._slack_columns(x, y, allowed) else Balance(x, y)
 
     def _missing_reactions(self, b: np.ndarray, y: np.ndarray) -> np.ndarray:
         """The change of y that takes the stretch out of all springs."""
@@ -109,20 +119,20 @@ class KKTSolver:
             return A.times(self._factor.solve(A.transpose_times(reactions)))
 
         x = self._factor.solve(b - A.transpose_times(y))
-        enough = TAUT**2 * self._energy_of_terms(x[:, 0], y[:, 0])
+        enough = self._energy_of_terms(x[:, 0], y[:, 0], TAUT)
         iteration = ConjugateGradients(stretch_under, lambda stretch: self._springs * stretch, A.times(x))
         for _ in range(MOST_ITERATIONS):
             if iteration.error <= enough or not iteration.advance():
                 break
         return iteration.x
 
-    def _slack_columns(self, x: np.ndarray, y: np.ndarray) -> list[int]:
+    def _slack_columns(self, x: np.ndarray, y: np.ndarray, allowed: np.ndarray | float) -> list[int]:
         energies = np.sum(self._springs * self._constraints.times(x) ** 2, axis=0)
-        return [k for k, own in enumerate(energies) if own > SLACK**2 * self._energy_of_terms(x[:, k], y[:, k])]
+        return [k for k, own in enumerate(energies) if own > self._energy_of_terms(x[:, k], y[:, k], allowed)]
 
-    def _energy_of_terms(self, x: np.ndarray, y: np.ndarray) -> float:
-        """That of the springs, if the terms of A x did not cancel, and if they bore the reactions alone."""
+    def _energy_of_terms(self, x: np.ndarray, y: np.ndarray, fraction: np.ndarray | float) -> float:
+        """That of springs stretched by this fraction of the terms of A x, and of what the reactions alone would do."""
         springs = self._springs[:, 0]
-        bearing = springs > 0
-        stretch = self._constraints.absolute_times(abs(x))[bearing] + abs(y[bearing]) / springs[bearing]
-        return float(np.sum(springs[bearing] * stretch**2))
+        under_reactions = np.divide(abs(y), springs, out=np.zeros_like(y), where=springs > 0)
+        stretch = fraction * (self._constraints.absolute_times(abs(x)) + under_reactions)
+        return float(np.sum(springs * stretch**2, where=springs > 0))

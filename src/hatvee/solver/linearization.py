@@ -26,7 +26,9 @@ from hatvee.solver.terms import Term
 from hatvee.solver.variables import Variable, common_shape, spread
 from hatvee.sparse import Cholesky, Matrix, Structure
 
-RIGID = 1e16  # the spring of an active constraint in a covariance, as a multiple of its own stiffness
+# The spring of an active constraint in a covariance, as a multiple of its own stiffness:
+RIGID = 1e12, 1e16  # the least and the most
+FALSE_HOLD = 1e-4  # what the error of its slope may add along a direction that it leaves free
 
 
 class TermRows(NamedTuple):
@@ -202,7 +204,7 @@ class Linearization:
             return self._system.joined.structure
         return Structure(self._space.sizes, [rows.cliques for rows in self._weighing_rows + self.constraints.groups])
 
-    def _with_springs(self, multiple: float) -> list[LinearRows]:
+    def _with_springs(self, multiple: np.ndarray | float) -> list[LinearRows]:
         """The rows of H, and a spring for each active entry of this multiple of its own stiffness."""
         return self._weighing_rows + self.constraints.springs(multiple * self.active_set.stiffness)
 
@@ -215,7 +217,7 @@ class Linearization:
     def _balance(self, b: ArrayLike) -> kkt.Balance:
         self._factor.solve(b)  # refuses a wrong shape
         solver = KKTSolver(self._factor, self.constraints, kkt.STIFF * self.active_set.stiffness)
-        if balance := solver.solve_exactly(np.reshape(b, (self.size, -1))):
+        if balance := solver.solve_exactly(np.reshape(b, (self.size, -1)), self.active_set.blur):
             return balance
         raise SingularError(kkt.NEARLY_DEPENDENT)
 
@@ -232,7 +234,7 @@ class Linearization:
         factor = self._factor
         held = self.active_set.held
         if self.active_set.active.any():
-            rigid = self._with_springs(RIGID)
+            rigid = self._with_springs(np.clip(FALSE_HOLD / (self.active_set.blur**2 + 1e-300), *RIGID))
             if exact := posterior_by_rotations(self._structure, self._matrix(rigid), rigid, held):
                 return exact
         return posterior(self._structure, factor, self._with_springs(kkt.STIFF), held)

@@ -15,6 +15,7 @@ from hatvee.solver.constraints import Constraints, joined
 CROWDED = 16  # inequalities in one part
 NEAR = 1e-4  # a start is near a point if the step to there is worth this fraction of its cost
 FLATTER = 0.5  # the squared slope of an entry, as a fraction of that before a round, from which it may lose its hold
+NOTABLE = 0.01  # a penalty, as a fraction of the cost
 # Levels:
 WARM = 100.0  # a part that starts on its active constraints has this,
 FIRM = 1e10  # no part is given up under less, since a long chain of constraints yields to little else,
@@ -39,6 +40,7 @@ class Penalties:
         # Stiff inequalities would come free only a few at a step. So they start as stiff together as one would be.
         inequalities = self.total(self._one_sided)
         self.crowded = inequalities > CROWDED
+        self._anchored = np.zeros(self._parts, bool)  # those that start near a solution
         self._levels = 1 / np.maximum(inequalities, 1)
         self._multiples = self.of_entries(self._levels)
         self.rescale(start)
@@ -50,7 +52,9 @@ class Penalties:
         if flat.any():  # such an entry is taken to reach its limit when the softest coordinate moves by 1
             c = here.constraints.values
             distance = np.minimum(abs(c - self._constraints.limits.lower), abs(c - self._constraints.limits.upper))
-            distance = np.where((distance > 1e-100) & (distance < 1e100), distance, 1.0)
+            is_left_over = here.constraints.largest_in_row(self.stiffness) > 0  # from the row's others, by rounding
+            least = np.where(is_left_over, TOUCHING + here.rounding, 1e-100)
+            distance = np.where((distance > least) & (distance < 1e100), distance, 1.0)
             softest = np.full(self._parts, np.inf)
             np.minimum.at(softest, here.part_of_coordinate, here.metric)
             self.stiffness[flat] = (self.of_entries(softest) / distance**2)[flat]
@@ -64,22 +68,28 @@ class Penalties:
         is_feasible = self.total(self.stiffness * start.errors(np.zeros(len(self.stiffness))) ** 2) <= near
         reach = np.fmax(np.sqrt(self.of_entries(near * is_feasible) / self.stiffness), TOUCHING)
         multipliers = np.nan_to_num(start.multipliers(reach=reach))
+        if (self._one_sided & (multipliers != 0)).any():  # again, without those that pulled the wrong way
+            multipliers = np.where(multipliers != 0, np.nan_to_num(start.multipliers(multipliers)), 0.0)
         warm = is_feasible & (self.total(multipliers != 0) > 0)
-        warm &= ~self.crowded | (start.unbalanced(multipliers) <= near)
+        self._anchored = warm & (start.unbalanced(multipliers) <= near)
+        warm &= ~self.crowded | self._anchored
         self._levels[warm] = WARM
         return multipliers
 
     def have_let_go(self, before: Surroundings, after: Surroundings, worth: np.ndarray) -> np.ndarray:
         """The parts that a round has let stray to where a violated entry has too little slope to bring them back.
 
-        That is so where the step back to the limit would cost more than the part's `worth`.
+        That is so where the step back to the limit would cost more than the part's `worth`. A part that starts near a
+        solution has strayed as soon as it pays a notable penalty.
         """
         limits = self._constraints.limits
         old_excess, excess = (at.constraints.values - limits.clip(at.constraints.values) for at in (before, after))
         is_worse = (abs(excess) > after.rounding) & ((excess * old_excess <= 0) | (abs(excess) > abs(old_excess)))
         compliance = ~before.system.space.fixed / before.metric
         old_slope, slope = (at.constraints.absolute_times(compliance, power=2) for at in (before, after))
-        return self.total(np.where(is_worse & (slope < FLATTER * old_slope), excess**2 / slope, 0.0)) > worth
+        way_back = self.total(np.where(is_worse & (slope < FLATTER * old_slope), excess**2 / slope, 0.0))
+        paid = self._levels * self.total(is_worse * self.stiffness * excess**2)
+        return (way_back > worth) | (self._anchored & (paid > NOTABLE * abs(before.costs)))
 
     def for_round(self, here: Surroundings, multipliers: np.ndarray, running: np.ndarray) -> np.ndarray:
         """ρ for each entry. It is 0 outside the `running` parts.

@@ -50,6 +50,7 @@ class SparseGaussNewton:
         active_set = linearization.active_set
         self._constraints = linearization.constraints
         self._factor = linearization._factor
+        self._blur = active_set.blur
         self.held = active_set.held
         self.diagonal = self._factor.matrix.diagonal()
         self.multipliers = []
@@ -68,6 +69,6 @@ class SparseGaussNewton:
         return self._constraints.split(self._balance(b).y[:, 0]) if self.multipliers else []
 
     def _balance(self, b: np.ndarray) -> Balance:
-        if balance := self._solver.solve_exactly(b[:, None]):
+        if balance := self._solver.solve_exactly(b[:, None], self._blur):
             return balance
         raise GradientError(f"the solution has no gradient: {NEARLY_DEPENDENT}")
