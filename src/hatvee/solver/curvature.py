@@ -15,7 +15,7 @@ from hatvee.solver.space import Values
 from hatvee.solver.system import System
 
 MOST_STEPS = 100
-SOLVED = 1e-6  # the squared residual, as a fraction of the first, that leaves no room for a saddle
+SOLVED = 1e-10  # the squared residual, as a fraction of the first, that leaves no room for a saddle
 MARGIN = 1e-3  # this fraction of H is added to the Hessian, so that its errors make no saddle
 # Lengths, as fractions of the step that would double the cost by H:
 DIFFERENCE = 1e-5  # for a difference of gradients
